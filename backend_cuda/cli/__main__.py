@@ -1,0 +1,3 @@
+from backend_cuda.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,71 @@
+"""Turn CUDA C++ into a loadable image with CuPy's NVRTC binding, which needs no driver."""
+
+import hashlib
+import re
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from backend_cuda.runtime import cache as disk
+
+KERNELS = Path(__file__).parent.parent / "kernels"
+_INCLUDE = re.compile(r'^#include "([\w/]+\.cuh?)"$', re.MULTILINE)
+
+
+class CompileError(RuntimeError):
+    """NVRTC rejected a kernel. The message is its log."""
+
+
+@dataclass(frozen=True)
+class Image:
+    """A cubin or PTX text, and the name of the kernel in it."""
+
+    entry: str
+    code: bytes
+
+
+def expand(source: str, skip: tuple[str, ...] = ()) -> str:
+    """Inline each file of ``kernels/`` that ``source`` includes, once, so that the text alone keys the cache."""
+    seen = set(skip)
+
+    def inline(text: str, name: str) -> str:
+        def replace(match: re.Match[str]) -> str:
+            if match[1] in seen:
+                return ""
+            seen.add(match[1])
+            line = text.count("\n", 0, match.end()) + 2
+            return f'#line 1 "{match[1]}"\n{inline(_read(match[1]), match[1])}\n#line {line} "{name}"'
+
+        return _INCLUDE.sub(replace, text)
+
+    return inline(source, "generated")
+
+
+def build(label: str, source: str, arch: int, *, ptx: bool = False) -> Image:
+    """Compile ``source``, whose kernel is named ``KERNEL``, or load it from the cache."""
+    from cupy_backends.cuda.libs import nvrtc
+
+    known = max(each for each in nvrtc.getSupportedArchs() if each <= arch)
+    ptx = ptx or known != arch
+    text = expand(source)
+    options = ["--std=c++17", f"--gpu-architecture={'compute' if ptx else 'sm'}_{known}"]
+    digest = hashlib.sha256(repr((text, options, nvrtc.getVersion())).encode()).hexdigest()
+    # Before 0.32.1, MLX takes two kernels of one name to be the same code.
+    entry = re.sub(r"\W", "_", label, flags=re.ASCII)[:60] + "_" + digest[:24]
+
+    def run() -> bytes:
+        program = nvrtc.createProgram(text, "generated", (), ())
+        try:
+            nvrtc.compileProgram(program, [*options, f"-DKERNEL={entry}"])
+            return bytes(nvrtc.getPTX(program)) + b"\0" if ptx else bytes(nvrtc.getCUBIN(program))
+        except nvrtc.NVRTCError:
+            raise CompileError(f"[{label}] {nvrtc.getProgramLog(program)}") from None
+        finally:
+            nvrtc.destroyProgram(program)
+
+    return Image(entry, disk.fetch(entry, run))
+
+
+@cache
+def _read(name: str) -> str:
+    return (KERNELS / name).read_text(encoding="utf-8")

@@ -1,0 +1,40 @@
+"""The GPU that a stream runs on, as planners see it."""
+
+import os
+from functools import cache
+from typing import Any
+
+import mlx.core as mx
+
+from backend_cuda.runtime import backend
+from backend_cuda.runtime.probe import OLDEST_ARCH, Gpu, query_driver
+
+Stream = Any
+"""Whatever MLX takes as ``stream``: a stream, a device, a device type or ``None``."""
+
+_TURING_SHARED = 64 * 1024
+
+
+def target(stream: Stream = None) -> Gpu | None:
+    """Return the GPU behind ``stream``, or ``None`` where no kernel may run."""
+    if backend.active != "cuda":
+        return None
+    device = mx.default_device() if stream is None else getattr(stream, "device", stream)
+    return _describe(repr(mx.Device(device) if isinstance(device, mx.DeviceType) else device))
+
+
+def is_stock(stream: Stream) -> bool:
+    """Say whether a call with no target belongs to stock MLX, rather than to the ``cpu`` backend's reference."""
+    return backend.active != "cpu" or stream is not None
+
+
+@cache
+def _describe(device: str) -> Gpu | None:
+    """Take text such as ``Device(gpu, 0)``: MLX shows a device's index in no other way."""
+    if "gpu" not in device:
+        return None
+    gpu = query_driver().gpus[int(device.rstrip(")").rpartition(",")[2])]
+    forced = os.environ.get("EDGE0_CUDA_ARCH", "").strip().removeprefix("sm_") or str(gpu.arch)
+    if not (forced.isdecimal() and OLDEST_ARCH <= (arch := int(forced)) <= gpu.arch):
+        raise backend.BackendError("cuda", f"EDGE0_CUDA_ARCH is {forced!r}", f"give a number from 75 to {gpu.arch}")
+    return Gpu(arch, gpu.processors, _TURING_SHARED if arch < 80 else gpu.shared_bytes, ptx=arch != gpu.arch)

@@ -1,0 +1,110 @@
+"""Launch a kernel as a lazy node of MLX's graph."""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+
+import mlx.core as mx
+
+from backend_cuda.runtime import compiler
+from backend_cuda.runtime.counters import count
+from backend_cuda.runtime.device import Stream
+from backend_cuda.runtime.probe import Gpu
+
+Shape = tuple[int, ...]
+
+C_TYPES = {
+    mx.float32: "float",
+    mx.float16: "f16",
+    mx.bfloat16: "bf16",
+    mx.bool_: "bool",
+    mx.uint8: "u8",
+    mx.uint16: "u16",
+    mx.uint32: "u32",
+    mx.uint64: "u64",
+    mx.int8: "i8",
+    mx.int16: "i16",
+    mx.int32: "int",
+    mx.int64: "i64",
+}
+"""The names that ``kernels/scalars.cuh`` gives to MLX's types."""
+
+
+class _FixedShapes(threading.local):
+    nodes = 0
+
+
+fixed_shapes = _FixedShapes()
+"""Counts the nodes that this thread has built which hold for one shape only."""
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """CUDA source for one GPU. It defines ``extern "C" __global__ void KERNEL(inputs..., outputs..., scalars...)``."""
+
+    label: str
+    source: str
+    gpu: Gpu
+
+    @cached_property
+    def image(self) -> compiler.Image:
+        return compiler.build(self.label, self.source, self.gpu.arch, ptx=self.gpu.ptx)
+
+    def __call__(
+        self,
+        inputs: Sequence[mx.array],
+        shapes: Sequence[Shape],
+        dtypes: Sequence[mx.Dtype],
+        scalars: Sequence[int | float] = (),
+        *,
+        blocks: Shape,
+        threads: int,
+        shared: int = 0,
+        fill: float | None = None,
+        stream: Stream = None,
+    ) -> list[mx.array]:
+        """Return the outputs, which start as ``fill`` if that is given.
+
+        Inputs reach the kernel row-contiguous, but aligned only to their element size.
+        """
+        count("kernels", self.label)
+        fixed_shapes.nodes += 1
+        x, y, z = (*blocks, 1, 1)[:3]
+        return mx.fast.precompiled_cuda_kernel(
+            name=self.image.entry,
+            compiled_source=self.image.code,
+            inputs=inputs,
+            output_shapes=shapes,
+            output_dtypes=dtypes,
+            scalars=scalars,
+            grid=(x * threads, y, z),
+            threadgroup=(threads, 1, 1),
+            shared_memory=shared,
+            init_value=fill,
+            ensure_row_contiguous=True,
+            stream=stream,
+        )
+
+
+@cache
+def kernel(name: str, gpu: Gpu, **parameters: object) -> Kernel:
+    """Return ``kernels/<name>.cu``, preceded by ``parameters``: dtypes, flags, integers, or C++ text by ``str``."""
+
+    def declare(key: str, value: object) -> str:
+        if isinstance(value, mx.Dtype):
+            return f"using {key} = {C_TYPES[value]};"
+        return f"constexpr auto {key} = {str(value).lower()};" if isinstance(value, int) else f"#define {key} {value}"
+
+    lines = ['#include "scalars.cuh"', *(declare(*each) for each in parameters.items()), f'#include "{name}.cu"']
+    return Kernel(name, "\n".join(lines), gpu)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def grid(columns: int, rows: int) -> Shape:
+    """Spread ``rows`` blocks over y and z, which hold only 65,535 each. Kernels skip the surplus."""
+    layers = ceil_div(rows, 65535)
+    return columns, ceil_div(rows, layers), layers

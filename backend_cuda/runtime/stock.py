@@ -1,0 +1,9 @@
+"""MLX's own versions of the functions that the shims replace. Imported before any patch is applied."""
+
+import mlx.core as mx
+
+compile = mx.compile
+dequantize = mx.dequantize
+gather_qmm = mx.gather_qmm
+quantize = mx.quantize
+quantized_matmul = mx.quantized_matmul

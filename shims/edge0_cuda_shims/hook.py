@@ -1,0 +1,142 @@
+"""The import hook. It stays idle, with nothing heavy imported, until a package that has a shim is imported."""
+
+import os
+import sys
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+SHIMS = {
+    "mlx": ("for_mlx",),
+    "mlx_lm": ("for_mlx_lm",),
+    "edge0": (),
+}
+"""Foreign package -> the modules here that patch it.
+
+Each has ``PATCHES``, a list of ``Patch``. It may have ``AROUND``, which maps a module's name to a function that
+returns a context manager to hold while that module loads. They import MLX only inside functions.
+"""
+
+_undo: list[tuple[str | None, Callable[[], object]]] = []
+
+
+def _shims(name: str) -> list[ModuleType]:
+    return [import_module(f"{__package__}.{shim}") for shim in SHIMS.get(name.partition(".")[0], ())]
+
+
+def _apply(module: ModuleType) -> None:
+    for shim in _shims(module.__name__):
+        for patch in shim.PATCHES:
+            if patch.module == module.__name__ and (undo := patch.apply(module)):
+                _undo.append((f"{patch.module}.{patch.attribute}", undo))
+
+
+def on_deactivate(undo: Callable[[], object]) -> None:
+    """Have :func:`deactivate` call ``undo``."""
+    _undo.append((None, undo))
+
+
+def set_variable(name: str, value: str) -> None:
+    """Set an environment variable until :func:`deactivate`."""
+    before = os.environ.get(name)
+    os.environ[name] = value
+    on_deactivate(lambda: os.environ.pop(name, None) if before is None else os.environ.update({name: before}))
+
+
+class _Loader:
+    """Runs the real loader, then the patches."""
+
+    def __init__(self, loader: Any, selected: str) -> None:
+        self._loader, self._selected = loader, selected
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType | None:
+        if spec.name == "mlx.core":
+            from edge0_cuda_shims import selection
+
+            selection.prepare(self._selected)
+        return self._loader.create_module(spec)
+
+    def exec_module(self, module: ModuleType) -> None:
+        from contextlib import ExitStack
+
+        name = module.__name__
+        with ExitStack() as stack:
+            for shim in _shims(name):
+                if around := getattr(shim, "AROUND", {}).get(name):
+                    stack.enter_context(around())
+            self._loader.exec_module(module)
+        if name == "mlx.core":
+            from edge0_cuda_shims import selection
+
+            selection.select(self._selected, module)
+        _apply(module)
+
+
+class _Finder:
+    def __init__(self, selected: str) -> None:
+        self._selected = selected
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        watched = (
+            name in getattr(shim, "AROUND", ()) or any(patch.module == name for patch in shim.PATCHES)
+            for shim in _shims(name)
+        )
+        if not any(watched):
+            return None
+        specs = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
+        spec = next(filter(None, specs), None)
+        if spec:
+            spec.loader = _Loader(spec.loader, self._selected)  # type: ignore[assignment]
+        return spec
+
+
+def _watch(selected: str) -> None:
+    finder = _Finder(selected)
+    sys.meta_path.insert(0, finder)
+    on_deactivate(lambda: sys.meta_path.remove(finder))
+
+
+def start() -> None:
+    """Wait for MLX to be imported. Python calls this at start-up, in a virtual environment twice."""
+    if not _undo:
+        _watch(os.environ["EDGE0_BACKEND"])
+
+
+def activate(selected: str) -> None:
+    """Switch to a backend now, patching whatever is already imported."""
+    from backend_cuda.runtime import backend
+    from edge0_cuda_shims import selection
+
+    selected = backend.parse(selected)
+    if selected == backend.active:
+        return
+    deactivate()
+    if selected == "mlx":
+        return
+    try:
+        selection.prepare(selected)
+        selection.select(selected, import_module("mlx.core"))
+        set_variable(backend.VARIABLE, selected)
+        for name, module in list(sys.modules.items()):
+            if name.partition(".")[0] in SHIMS and getattr(module, "__name__", None) == name:
+                _apply(module)
+        _watch(selected)
+    except BaseException:
+        deactivate()
+        raise
+
+
+def deactivate() -> None:
+    """Undo everything, last change first."""
+    while _undo:
+        _undo.pop()[1]()
+
+
+def patched() -> list[str]:
+    """Name the attributes that are replaced now."""
+    return [name for name, _ in _undo if name]

@@ -1,0 +1,43 @@
+"""One replaced attribute."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import reduce
+from pkgutil import resolve_name
+from types import ModuleType
+from typing import Any
+
+Undo = Callable[[], object]
+_ABSENT = object()
+
+
+@dataclass(frozen=True)
+class Patch:
+    """Replace ``attribute`` (dotted, below ``module``) by ``make(original)`` once ``module`` is imported.
+
+    An ``optional`` patch is skipped in versions that lack the attribute.
+    """
+
+    module: str
+    attribute: str
+    make: Callable[[Any], Any]
+    optional: bool = False
+
+    def apply(self, module: ModuleType) -> Undo | None:
+        """Patch ``module``, and return the function that restores it."""
+        *path, name = self.attribute.split(".")
+        try:
+            owner = reduce(getattr, path, module)
+            original = getattr(owner, name)
+        except AttributeError:
+            if self.optional:
+                return None
+            raise
+        own = vars(owner).get(name, _ABSENT)
+        setattr(owner, name, self.make(original))
+        return lambda: delattr(owner, name) if own is _ABSENT else setattr(owner, name, own)
+
+
+def replacement(path: str) -> Callable[[Any], Any]:
+    """Return a ``Patch.make`` that imports ``"module:name"`` only when the patch is applied."""
+    return lambda original: resolve_name(path)
