@@ -1,0 +1,92 @@
+// The one decoder for each of MLX's weight formats.
+//
+// A row is a little-endian stream of BITS-wide codes, so a "unit" of 8 codes is BITS bytes. `codes<H>` turns a unit
+// into four pairs of f16 or bf16, exactly. A weight is code * scale + bias, with one scale and bias per GROUP codes.
+#include "types.cuh"
+
+template <int BITS> DEVICE u64 read_unit(const u32* row, int unit) {
+  if constexpr (BITS == 4) return row[unit];
+  const int first = unit * BITS, last = first + BITS - 1;
+  if constexpr (BITS < 3) return row[first / 4] >> 8 * (first % 4);
+  return (row[first / 4] | u64(row[last / 4]) << 32) >> 8 * (first % 4);
+}
+
+// Codes 2i and 2i + 1 of a unit, at the bottom of each half of a word. The bits above them are arbitrary.
+template <int BITS> DEVICE u32 spread(u64 unit, int i) {
+  if constexpr (BITS == 4) return __byte_perm(u32(unit), u32(unit) >> 4, 0x0400 + 0x0101 * i);
+  if constexpr (BITS == 8) return __byte_perm(u32(unit >> 32 * (i / 2)), 0, i % 2 ? 0x0302 : 0x0100);
+  const u32 field = u32(unit >> 2 * BITS * i);
+  return __byte_perm(field, field >> BITS, 0x5410);
+}
+
+template <int BITS_, int GROUP_, class Scale_> struct Affine {
+  static constexpr int BITS = BITS_, GROUP = GROUP_;
+  static constexpr bool BIASED = true;
+  using Scale = Scale_;
+
+  static DEVICE float scale(Scale stored) { return stored; }
+
+  // A code placed in the mantissa of 2^MANTISSA reads as that power plus the code.
+  template <class H> static DEVICE void codes(u64 unit, u32 (&pairs)[4]) {
+    constexpr u32 POWER = pair_of_power<H>(H::MANTISSA), MASK = twice((1 << least(BITS, H::MANTISSA)) - 1);
+    UNROLL for (int i = 0; i < 4; ++i) {
+      const u32 both = spread<BITS>(unit, i);
+      u32 offset = POWER | PAIR_SIGNS;
+      if constexpr (BITS > H::MANTISSA) {  // The eighth bit does not fit in bf16: it picks the offset, -128 or 0.
+        offset = pair_add<H>(and_or(both, twice(0x80), POWER), pair_of_power<H>(8) | PAIR_SIGNS);
+      }
+      pairs[i] = pair_add<H>(and_or(both, MASK, POWER), offset);
+    }
+  }
+};
+
+// E2M1 (4 bits) or E4M3 (8 bits) codes. Groups of 32 have an E8M0 scale, groups of 16 an E4M3 one.
+template <int BITS_, int GROUP_> struct Minifloat {
+  static constexpr int BITS = BITS_, GROUP = GROUP_;
+  static constexpr bool BIASED = false;
+  using Scale = u8;
+
+  static DEVICE float scale(Scale stored) {
+    if constexpr (GROUP == 16) return f16_to_float(Minifloat<8, 32>::widen<f16>(stored));
+    return __uint_as_float(stored ? u32(stored) << 23 : 1u << 22);
+  }
+
+  template <class H> static DEVICE void codes(u64 unit, u32 (&pairs)[4]) {
+    UNROLL for (int i = 0; i < 4; ++i) pairs[i] = widen<H>(spread<BITS>(unit, i));
+  }
+
+  // Line the fields up with H's, then correct the exponent's bias by a product, which also serves subnormals.
+  template <class H> static DEVICE u32 widen(u32 both) {
+    constexpr int MANTISSA = BITS == 4 ? 1 : 3, BIAS = BITS == 4 ? 1 : 7, SHIFT = H::MANTISSA - MANTISSA;
+    constexpr u32 MAGNITUDE = twice((1 << (BITS - 1)) - 1);
+    u32 wide = and_or(both << SHIFT, MAGNITUDE << SHIFT, (both << (16 - BITS)) & PAIR_SIGNS);
+    if constexpr (BITS == 8) wide |= (((both & MAGNITUDE) + twice(1)) & twice(0x80)) * 0xff;  // 0x7f is NaN.
+    return pair_multiply<H>(wide, pair_of_power<H>(H::BIAS - BIAS));
+  }
+};
+
+// nvfp4's global scale is the tensor's largest magnitude, which the largest scale times the largest code stands for.
+DEVICE float tensor_scale(float global_scale) { return global_scale / (448.0f * 6.0f); }
+
+// One quantized matrix, or a stack of them, in MLX's own layout.
+template <class F> struct Weights {
+  const u32* codes;
+  const typename F::Scale *scales, *biases;
+  int width;  // Codes in a row.
+
+  DEVICE int row_words() const { return width / 16 * F::BITS / 2; }
+  DEVICE int row_groups() const { return width / F::GROUP; }
+
+  DEVICE Weights from_row(u64 row) const {
+    return {codes + row * row_words(), scales + row * row_groups(), biases + row * row_groups(), width};
+  }
+
+  // Eight weights of the first row, each by one fused multiply-add.
+  DEVICE void dequantize(int unit, float (&values)[8]) const {
+    u32 pairs[4];
+    F::template codes<f16>(read_unit<F::BITS>(codes, unit), pairs);
+    const int group = unit / (F::GROUP / 8);
+    const float scale = F::scale(scales[group]), bias = F::BIASED ? float(biases[group]) : -0.0f;
+    UNROLL for (int i = 0; i < 8; ++i) values[i] = fmaf(f16_to_float(pairs[i / 2] >> 16 * (i % 2)), scale, bias);
+  }
+};

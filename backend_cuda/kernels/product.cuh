@@ -1,0 +1,34 @@
+// What the kernels for out[item] = x[lhs[item]] @ w[rhs[item]] have in common. Each item has m rows.
+//
+// Parameters: FORMAT; X and OUT, the types of x and out; TERMS, 0 for plain x, else the terms per row from split.cu.
+#include "formats.cuh"
+
+using Format = FORMAT;
+constexpr int COLUMNS_PER_ROW = most(TERMS, 1);
+
+// Which matrix of a stack an item uses: from a table if `repeat` is 0, else by broadcasting.
+struct Selector {
+  const u32* table;
+  u32 repeat, count;
+  DEVICE u32 operator()(u32 item) const {
+    if (count == 1) return 0;
+    return repeat ? item / repeat % count : least(table[item], count - 1);
+  }
+};
+
+// Operands that a launch does not have point at x, and are not read.
+#define PRODUCT_INPUTS                                                                                  \
+  const X *x, const u32 *codes, const Format::Scale *scales, const Format::Scale *biases, const u32 *lhs, \
+      const u32 *rhs, const float *row_scales, const float *global_scales
+#define PRODUCT_SCALARS \
+  int items, int m, int n, int k, int lhs_repeat, int lhs_count, int rhs_repeat, int rhs_count, int globally_scaled
+#define PRODUCT_SELECTORS                                        \
+  const Selector left{lhs, u32(lhs_repeat), u32(lhs_count)};     \
+  const Selector right{rhs, u32(rhs_repeat), u32(rhs_count)};    \
+  const auto output_scale = [&](u64 x_row, u32 matrix) {         \
+    return (TERMS ? row_scales[x_row] : 1.0f) *                  \
+           (Format::GROUP == 16 && globally_scaled ? tensor_scale(global_scales[matrix]) : 1.0f); \
+  }
+
+// Blocks along x take the output's columns. Its rows are spread over y and z, which hold only 65,535 each.
+DEVICE u32 row_block() { return blockIdx.z * gridDim.y + blockIdx.y; }

@@ -1,0 +1,33 @@
+// Names for scalar types, and small compile-time helpers. Kernels include no CUDA header, so they compile quickly.
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i8 = signed char;
+using i16 = short;
+using i64 = long long;
+
+#define DEVICE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+
+struct f16;
+struct bf16;
+
+template <class A, class B> constexpr bool same = false;
+template <class A> constexpr bool same<A, A> = true;
+
+template <int N> struct Constant {
+  static constexpr int value = N;
+};
+
+constexpr u32 ALL_LANES = 0xffffffffu;
+
+template <class T> __device__ constexpr T ceil_div(T a, T b) { return (a + b - 1) / b; }
+template <class T> __device__ constexpr T least(T a, T b) { return a < b ? a : b; }
+template <class T> __device__ constexpr T most(T a, T b) { return a > b ? a : b; }
+
+// N consecutive values that move in one instruction.
+template <class T, int N> struct alignas(sizeof(T) * N) Vector {
+  T at[N];
+};
+using Words4 = Vector<u32, 4>;

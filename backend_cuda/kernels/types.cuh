@@ -1,0 +1,46 @@
+// Half-precision values, which convert to and from float, and loads that tolerate views at any offset.
+#include "ptx.cuh"
+
+struct f16 {
+  static constexpr int MANTISSA = 10, BIAS = 15;
+  u16 bits;
+  f16() = default;
+  DEVICE f16(float value) : bits(float_to_f16(value)) {}
+  DEVICE operator float() const { return f16_to_float(bits); }
+};
+
+struct bf16 {
+  static constexpr int MANTISSA = 7, BIAS = 127;
+  u16 bits;
+  bf16() = default;
+  DEVICE bf16(float value) : bits(float_to_bf16(value)) {}
+  DEVICE operator float() const { return __uint_as_float(u32(bits) << 16); }
+};
+
+// A "pair" is two values of type H in one register, the first in the low half.
+__device__ constexpr u32 twice(u32 bits) { return bits * 0x10001u; }
+template <class H> __device__ constexpr u32 pair_of_power(int exponent) {
+  return twice((H::BIAS + exponent) << H::MANTISSA);
+}
+constexpr u32 PAIR_SIGNS = 0x80008000u;
+template <class H> DEVICE u32 pair_add(u32 a, u32 b) { return pair_fma<H>(a, pair_of_power<H>(0), b); }
+template <class H> DEVICE u32 pair_multiply(u32 a, u32 b) { return pair_fma<H>(a, b, PAIR_SIGNS); }
+
+DEVICE bool is_aligned(const void* pointer, int bytes) { return reinterpret_cast<u64>(pointer) % bytes == 0; }
+
+// The rare path for a view that starts between two vector boundaries. Out of line, to keep kernels small.
+template <int N> __device__ __noinline__ Vector<u32, N> load_unaligned(const void* from) {
+  const u16* halves = static_cast<const u16*>(from);
+  Vector<u32, N> v;
+  UNROLL for (int i = 0; i < N; ++i) v.at[i] = halves[2 * i] | u32(halves[2 * i + 1]) << 16;
+  return v;
+}
+
+// Call `body` with Constant<1> or Constant<0>, so that one branch covers a whole run of loads.
+template <class Body> DEVICE void branch(bool condition, Body body) {
+  if (condition) {
+    body(Constant<1>{});
+  } else {
+    body(Constant<0>{});
+  }
+}

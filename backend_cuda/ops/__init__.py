@@ -1,0 +1,1 @@
+"""Replacements for MLX ops, each with a reference definition and a planner."""

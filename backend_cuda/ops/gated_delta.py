@@ -1,0 +1,107 @@
+"""The gated delta rule, the linear attention of Qwen3.5, Qwen3-Next, Kimi Linear and Ling."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import mlx.core as mx
+
+from backend_cuda.ops.autodiff import or_zeros
+from backend_cuda.ops.formats import require_float
+from backend_cuda.runtime import device
+from backend_cuda.runtime.counters import count
+from backend_cuda.runtime.launch import ceil_div, kernel
+
+WIDEST_KEY = 512
+"""The most that the kernel's registers hold. Wider heads take the plain loop, on the GPU."""
+
+
+def gated_delta(
+    q: mx.array,
+    k: mx.array,
+    v: mx.array,
+    g: mx.array,
+    beta: mx.array,
+    state: mx.array,
+    mask: mx.array | None = None,
+) -> tuple[mx.array, mx.array]:
+    """Return each token's output and the last state, computed in float32 throughout, as Metal's kernel does.
+
+    q, k: [B, T, Hk, Dk]; v: [B, T, Hv, Dv]; decay g: [B, T, Hv] or [B, T, Hv, Dk]; beta: [B, T, Hv];
+    state: [B, Hv, Dv, Dk]; mask: [B, T]. A masked token leaves the state alone and outputs zero.
+    """
+    batch, tokens, key_heads, dk = q.shape
+    heads, dv = v.shape[2:]
+    if heads % key_heads or k.shape != q.shape or v.shape[:2] != q.shape[:2] or g.ndim not in (3, 4):
+        raise ValueError(f"[gated_delta] Shapes do not fit: q {q.shape}, k {k.shape}, v {v.shape}, g {g.shape}.")
+    for operand in (q, k, v, g, beta, state):
+        require_float("gated_delta", operand.dtype)
+    g = mx.broadcast_to(g, (batch, tokens, heads, dk)[: g.ndim])
+    beta, state = mx.broadcast_to(beta, v.shape[:3]), mx.broadcast_to(state, (batch, heads, dv, dk))
+    mask = mask if mask is None else mx.broadcast_to(mask.astype(mx.bool_), (batch, tokens))
+    if not v.size:
+        return v.astype(q.dtype), state
+    if device.target() and dk <= WIDEST_KEY:
+        return tuple(_launch(q, k, v, g, beta, state, mask))
+    count("reference", "gated_delta")
+    return reference(q, k, v, g, beta, state, mask)
+
+
+def reference(
+    q: mx.array, k: mx.array, v: mx.array, g: mx.array, beta: mx.array, state: mx.array, mask: mx.array | None = None
+) -> tuple[mx.array, mx.array]:
+    """Define the op in plain MLX."""
+    out_dtype, state_dtype = _dtypes(q, state)
+    q, k, v, g, beta, state = (each.astype(mx.float32) for each in (q, k, v, g, beta, state))
+    q, k = (mx.repeat(each, v.shape[2] // each.shape[2], axis=2)[..., None, :] for each in (q, k))
+    g = g[..., None, :] if g.ndim == 4 else g[..., None, None]
+    outputs = []
+    for t in range(v.shape[1]):
+        decayed = state * g[:, t]
+        change = (v[:, t] - (decayed * k[:, t]).sum(-1)) * beta[:, t, :, None]
+        updated = decayed + change[..., None] * k[:, t]
+        outputs.append((updated * q[:, t]).sum(-1))
+        state = updated if mask is None else mx.where(mask[:, t, None, None, None], updated, state)
+    y = mx.stack(outputs, axis=1)
+    return (y if mask is None else mx.where(mask[..., None, None], y, 0)).astype(out_dtype), state.astype(state_dtype)
+
+
+def _dtypes(q: mx.array, state: mx.array) -> tuple[mx.Dtype, mx.Dtype]:
+    return q.dtype, state.dtype if state.dtype == q.dtype else mx.float32
+
+
+@mx.custom_function
+def _launch(*operands: Any) -> list[mx.array]:
+    q, k, v, g, beta, state, mask = *map(mx.stop_gradient, operands[:6]), operands[6]
+    (batch, tokens, key_heads, dk), (heads, dv), dtypes = q.shape, v.shape[2:], _dtypes(q, state)
+    types = {"Q": q.dtype, "K": k.dtype, "V": v.dtype, "G": g.dtype, "BETA": beta.dtype, "STATE": state.dtype}
+    code = kernel(
+        "gated_delta",
+        device.target(),
+        **types,
+        NEW_STATE=dtypes[1],
+        DK=dk,
+        PER_CHANNEL=g.ndim == 4,
+        MASKED=mask is not None,
+    )
+    return code(
+        [q, k, v, g, beta, state, beta if mask is None else mask],
+        [v.shape, state.shape],
+        dtypes,
+        [tokens, key_heads, heads, dv],
+        blocks=(ceil_div(dv, 16), heads, batch),
+        threads=128,
+    )
+
+
+@_launch.vjp
+def _(operands: Sequence[Any], cotangents: Sequence[mx.array], _outputs: Sequence[mx.array]) -> list[mx.array]:
+    *floats, mask = operands
+    gradients = mx.vjp(lambda *each: reference(*each, mask=mask), floats, list(cotangents))[1]  # type: ignore[misc]
+    return gradients if mask is None else [*gradients, mx.zeros_like(mask)]
+
+
+@_launch.jvp
+def _(operands: Sequence[Any], tangents: Sequence[Any]) -> list[mx.array]:
+    *floats, mask = operands
+    changes = list(map(or_zeros, tangents, floats))
+    return mx.jvp(lambda *each: reference(*each, mask=mask), floats, changes)[1]  # type: ignore[misc]

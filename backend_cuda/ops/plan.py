@@ -1,0 +1,119 @@
+"""Choose a kernel and its tiles for a quantized product. Pure: no arrays, no GPU."""
+
+from dataclasses import dataclass, replace
+
+import mlx.core as mx
+
+from backend_cuda.ops.formats import Format
+from backend_cuda.runtime.launch import ceil_div
+from backend_cuda.runtime.probe import Gpu
+
+
+@dataclass(frozen=True)
+class Problem:
+    """``items`` products of ``m`` x ``k`` by ``k`` x ``n``, over a stack of ``matrices``.
+
+    ``gathered`` means that index arrays, not broadcasting, pair the operands.
+    """
+
+    format: Format
+    x_dtype: mx.Dtype
+    out_dtype: mx.Dtype
+    transpose: bool
+    m: int
+    n: int
+    k: int
+    items: int = 1
+    matrices: int = 1
+    gathered: bool = False
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A file of ``kernels/`` and its parameters, or ``"library"``: dequantize, then MLX's own matmul."""
+
+    kernel: str
+    terms: int = 0
+    columns: int = 0
+    warps: int = 0
+    rows: int = 0
+    depth: int = 0
+    blocks: int = 1
+    ways: int = 1
+    precise: bool = True
+    routed: bool = False
+
+    @property
+    def tokens(self) -> int:
+        """Rows of x per block."""
+        return self.columns // max(self.terms, 1)
+
+    @property
+    def block_rows(self) -> int:
+        """Rows of w per block."""
+        return self.warps // self.ways * self.rows
+
+
+def tensor_terms(dtype: mx.Dtype, gpu: Gpu) -> int:
+    """Return how many f16 terms stand for one activation on tensor cores, or 0 if it can go as it is."""
+    return 2 if dtype == mx.float32 else int(dtype == mx.bfloat16 and gpu.arch < 80)
+
+
+def slab_bytes(format: Format, rows: int, depth: int) -> int:
+    """Return the size of ``Slab::Shared``."""
+    pitch = ceil_div(depth * format.bits, 256) * 8 + (8 if format.bits == 8 else 4)
+    return 4 * rows * pitch + 8 * max(depth // format.group_size, 1) * (rows + 2)
+
+
+def shared_bytes(plan: Plan, format: Format) -> int:
+    """Return the dynamic shared memory of a launch."""
+    if plan.kernel != "matmul":
+        return 0
+    return plan.columns * (4 * plan.depth + 8) + plan.warps * slab_bytes(format, plan.rows, plan.depth)
+
+
+def choose(problem: Problem, gpu: Gpu) -> Plan:
+    """Return the fastest plan known for ``problem``."""
+    if not problem.transpose:
+        if problem.gathered or problem.m <= 16:
+            return Plan("vecmat", columns=1 if problem.m == 1 else 4, warps=8, rows=8)
+        return Plan("library")
+    terms = tensor_terms(problem.x_dtype, gpu)
+    width = max(terms, 1)
+    precise = bool(terms) or not _may_round_weights(problem)
+    if problem.gathered and problem.m == 1 and problem.items >= max(2 * problem.matrices, 64):
+        # Routing is uneven, so leave room above the mean: a second tile reads the matrix again.
+        columns = 3 * width * problem.items // (2 * problem.matrices)
+        return replace(_matmul(columns, terms, precise, gpu), routed=True)
+    columns = problem.m * width
+    tiled = _matmul(columns, terms, precise, gpu)
+    blocks = problem.items * ceil_div(problem.n, tiled.block_rows) * ceil_div(problem.m, tiled.tokens)
+    fills_gpu = 4 * blocks >= 3 * gpu.processors
+    if not (precise or problem.gathered) and problem.m > (256 if fills_gpu else 96):
+        return Plan("library")
+    return tiled if columns > 16 and fills_gpu else _matvec(problem, columns, terms, gpu)
+
+
+def _may_round_weights(problem: Problem) -> bool:
+    """Rounding each weight to the output's type costs as much as rounding the output, given the range for it."""
+    if problem.format.mode == "affine":
+        return problem.x_dtype == problem.out_dtype == problem.format.scale_dtype
+    return problem.x_dtype == mx.bfloat16 or problem.format.mode == "nvfp4"
+
+
+def _matmul(columns: int, terms: int, precise: bool, gpu: Gpu) -> Plan:
+    roomy = gpu.shared_bytes > 128 * 1024
+    tile = 32 if columns <= 32 else 64 if columns <= 64 or gpu.arch < 80 else 128
+    return Plan("matmul", terms, tile, warps=4, rows=32, depth=128 if roomy else 64, blocks=2, precise=precise)
+
+
+def _matvec(problem: Problem, columns: int, terms: int, gpu: Gpu) -> Plan:
+    tile = 8 if columns <= 8 else 16 if columns <= 16 else 32
+    # More rows per warp read x fewer times. Fewer make more warps.
+    rows, depth = (16, 256) if tile == 8 else (32, 128)
+    plan = Plan("matvec", terms, tile, warps=8, rows=rows, depth=depth, blocks=2 if tile < 32 else 1)
+    tiles = problem.items * ceil_div(problem.m, plan.tokens) * ceil_div(problem.n, rows)
+    ways = 1
+    while ways < plan.warps and ways * depth < problem.k and tiles * ways < 64 * gpu.processors:
+        ways *= 2
+    return replace(plan, ways=ways)

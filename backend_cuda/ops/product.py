@@ -1,0 +1,143 @@
+"""Run a quantized product on the GPU by its plan."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, partial
+from math import gcd, prod
+from typing import NamedTuple
+
+import mlx.core as mx
+
+from backend_cuda.ops.dequantize import Packed, expand
+from backend_cuda.ops.formats import cast
+from backend_cuda.ops.layout import Layout
+from backend_cuda.ops.plan import Plan, shared_bytes
+from backend_cuda.runtime.device import Stream
+from backend_cuda.runtime.launch import ceil_div, grid, kernel
+from backend_cuda.runtime.probe import Gpu
+
+SCRATCH_BYTES = 256 << 20
+"""The most that a library product dequantizes at a time, unless one row of each matrix is more."""
+
+
+class Operands(NamedTuple):
+    x: mx.array
+    w: mx.array
+    scales: mx.array
+    biases: mx.array | None
+    lhs: mx.array | None
+    rhs: mx.array | None
+    global_scale: mx.array | None
+
+
+def split(x: mx.array, terms: int, gpu: Gpu, stream: Stream) -> list[mx.array]:
+    """Return ``terms`` rows of f16 for each row of ``x``, and each row's scale."""
+    rows, k, threads = prod(x.shape[:-1]), x.shape[-1], 256
+    return kernel("split", gpu, X=x.dtype, TERMS=terms, THREADS=threads)(
+        [x], [(rows, terms, k), (rows,)], [mx.float16, mx.float32], [rows, k],
+        blocks=grid(1, rows), threads=threads, stream=stream,
+    )  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Product:
+    """A product of fixed shapes, ready to launch."""
+
+    layout: Layout
+    plan: Plan
+    gpu: Gpu
+
+    def __call__(self, operands: Operands, stream: Stream) -> mx.array:
+        layout, plan, problem = self.layout, self.plan, self.layout.problem
+        x, w, scales, biases, lhs, rhs, global_scale = operands
+        x = cast(x, problem.x_dtype, stream)
+        scales, biases = (cast(each, problem.format.scale_dtype, stream) for each in (scales, biases))
+        if plan.kernel == "library":
+            return self._by_library(x, w, scales, biases, stream)
+        x, row_scales = split(x, plan.terms, self.gpu, stream) if plan.terms else (x, x)
+        lhs = x if layout.left.repeat else layout.left.table(lhs, layout.batch, stream)
+        rhs = x if layout.right.repeat and not plan.routed else layout.right.table(rhs, layout.batch, stream)
+        inputs = [x, w, scales, x if biases is None else biases, lhs, rhs, row_scales]
+        inputs.append(x if global_scale is None else global_scale)
+        if plan.kernel == "matmul":
+            inputs += self._route(rhs, stream) if plan.routed else (x, x)
+        return self._launch(inputs, scalars=self._scalars[global_scale is not None], stream=stream)[0]
+
+    @cached_property
+    def _row_blocks(self) -> int:
+        problem, plan = self.layout.problem, self.plan
+        if plan.routed:
+            return problem.items // plan.tokens + problem.matrices
+        return problem.items * ceil_div(problem.m, plan.tokens)
+
+    @cached_property
+    def _scalars(self) -> list[list[int]]:
+        """The scalar arguments without and with a global scale."""
+        problem, left, right = self.layout.problem, self.layout.left, self.layout.right
+        sizes = [problem.items, problem.m, problem.n, problem.k, left.repeat, left.count, right.repeat, right.count]
+        own = {"matvec": [self.plan.ways.bit_length() - 1], "matmul": [self._row_blocks * self.plan.routed]}
+        return [[*sizes, scaled, *own.get(self.plan.kernel, ())] for scaled in (0, 1)]
+
+    @cached_property
+    def _launch(self) -> Callable[..., list[mx.array]]:
+        problem, plan = self.layout.problem, self.plan
+        shared = shared_bytes(plan, problem.format)
+        code = kernel(
+            plan.kernel,
+            self.gpu,
+            FORMAT=problem.format,
+            X=mx.float16 if plan.terms else problem.x_dtype,
+            OUT=problem.out_dtype,
+            TERMS=plan.terms,
+            COLUMNS=plan.columns,
+            WARPS=plan.warps,
+            ROWS=plan.rows,
+            DEPTH=plan.depth,
+            WORDS=problem.format.load_words(gcd(problem.k, plan.depth)) if problem.transpose else 0,
+            BLOCKS=plan.blocks,
+            PRECISE=plan.precise,
+            SHARED=shared,
+        )
+        return partial(
+            code,
+            shapes=[self.layout.out_shape],
+            dtypes=[problem.out_dtype],
+            blocks=grid(ceil_div(problem.n, plan.block_rows), self._row_blocks),
+            threads=32 * plan.warps,
+            shared=shared,
+        )
+
+    def _route(self, rhs: mx.array, stream: Stream) -> list[mx.array]:
+        problem, threads = self.layout.problem, 512
+        return kernel("route", self.gpu, THREADS=threads)(
+            [rhs], [(problem.items,), (self._row_blocks, 4)], [mx.uint32] * 2, [problem.items, self.plan.tokens],
+            blocks=(problem.matrices,), threads=threads, stream=stream,
+        )  # fmt: skip
+
+    def _by_library(
+        self, x: mx.array, w: mx.array, scales: mx.array, biases: mx.array | None, stream: Stream
+    ) -> mx.array:
+        problem = self.layout.problem
+        x = cast(x, problem.out_dtype, stream)
+        # Cut along the output, in whole groups and tiles.
+        step = max(SCRATCH_BYTES // (problem.matrices * problem.k * x.itemsize) // 128, 1) * 128
+
+        def part(array: mx.array | None, start: int) -> mx.array | None:
+            if array is None:
+                return None
+            if array.ndim > x.ndim == 2:
+                array = array[(0,) * (array.ndim - 2)]
+            if step >= problem.n:
+                return array
+            if problem.transpose:
+                return array[..., start : start + step, :]
+            size = array.shape[-1]
+            return array[..., start * size // problem.n : (start + step) * size // problem.n]
+
+        outputs = [x]
+        for start in range(0, problem.n, step):
+            packed = Packed(part(w, start), part(scales, start), part(biases, start), None)
+            dense = expand(packed, problem.format, x.dtype, self.gpu, stream, after=outputs[-1])
+            dense = dense.swapaxes(-1, -2, stream=stream) if problem.transpose else dense
+            outputs.append(mx.matmul(x, dense, stream=stream))
+        return outputs[1] if len(outputs) == 2 else mx.concatenate(outputs[1:], axis=-1, stream=stream)

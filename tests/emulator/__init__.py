@@ -1,0 +1,128 @@
+"""Run the real kernel sources on the CPU, so that CI can test their logic.
+
+g++ compiles each kernel against cuda.h and ptx.h. Launches are eager, so they cannot be traced by mx.compile. Each
+buffer ends at a protected page, outputs start as NaN, and a misaligned access aborts. It says nothing about PTX,
+memory ordering or speed.
+"""
+
+import ctypes
+import hashlib
+import math
+import mmap
+import platform
+import subprocess
+import tempfile
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from pathlib import Path
+from unittest import mock
+
+import mlx.core as mx
+import numpy as np
+
+import backend_cuda
+from backend_cuda.runtime import backend, compiler, device
+from backend_cuda.runtime import cache as disk
+from backend_cuda.runtime.probe import Gpu
+
+HERE = Path(__file__).parent
+HOPPER, TURING = Gpu(90, 2, 227 * 1024), Gpu(75, 2, 64 * 1024)
+FLAGS = "-std=c++17 -O1 -w -shared -fPIC -fno-strict-aliasing -fno-gnu-unique -U_FORTIFY_SOURCE -fsanitize=alignment"
+FLAGS += " -fno-sanitize-recover" + (" -mf16c -mfma -ffp-contract=off" if platform.machine() == "x86_64" else "")
+ENTRY = """
+extern "C" int arity() { return emulator::arity(KERNEL); }
+extern "C" int launch(void** values, const dim3* sizes, unsigned shared) {
+  return emulator::launch([] { emulator::call(KERNEL); }, values, sizes, shared);
+}
+"""
+_libraries = {}
+_libc = ctypes.CDLL(None)
+
+
+def _build(label, source, arch, ptx=False):
+    twin = f'#include "scalars.cuh"\n{(HERE / "ptx.h").read_text()}'
+    text = f"#define __CUDA_ARCH__ {arch}0\n{(HERE / 'cuda.h').read_text()}"
+    text += compiler.expand(twin + source, skip=("ptx.cuh",)) + ENTRY
+    name = "emulated_" + hashlib.sha256((FLAGS + text).encode()).hexdigest()[:32]
+    if name not in _libraries:
+        with tempfile.TemporaryDirectory() as folder:
+            library = Path(folder, name)
+
+            def compile_it():
+                command = ["g++", *FLAGS.split(), "-x", "c++", "-", "-o", library]
+                result = subprocess.run(command, input=text, text=True, capture_output=True)
+                if result.returncode:
+                    raise compiler.CompileError(f"[{label}] {result.stderr}")
+                return library.read_bytes()
+
+            library.write_bytes(disk.fetch(name, compile_it))
+            _libraries[name] = ctypes.CDLL(str(library))
+    return compiler.Image(name, b"")
+
+
+def _fenced(size, offset=0):
+    """Return bytes that start ``offset`` past a 16-byte boundary, and end within 16 bytes of a protected page."""
+    pages = -(-(size + 32) // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, pages + mmap.PAGESIZE), np.uint8)
+    _libc.mprotect(ctypes.c_void_p(memory.ctypes.data + pages), mmap.PAGESIZE, 0)
+    memory[:pages] = 0xFF
+    start = (pages - size - offset) // 16 * 16 + offset
+    return memory[start : start + size]
+
+
+def _bytes(array):
+    """Return the array's own memory if it is contiguous."""
+    bits = array.view(mx.uint16) if array.dtype == mx.bfloat16 else array
+    values = np.array(bits, copy=False)
+    if not values.flags.c_contiguous:
+        values = np.array(mx.array(np.ascontiguousarray(values)), copy=False)
+    return values.reshape(-1).view(np.uint8)
+
+
+def _launch(gpu, *, name, inputs, output_shapes, output_dtypes, scalars, grid, threadgroup, **options):
+    shared, fill = options.get("shared_memory", 0), options.get("init_value")
+    assert shared <= gpu.shared_bytes and 0 < min(grid) <= max(grid) < 2**31
+    outputs = [mx.full(shape, fill or 0, dtype) for shape, dtype in zip(output_shapes, output_dtypes, strict=True)]
+    originals = [_bytes(each) for each in (*inputs, *outputs)]
+    origin = _bytes(mx.zeros(64)).ctypes.data  # Fresh arrays are aligned on the GPU, but follow a header here.
+    copies = [_fenced(each.size, (each.ctypes.data - origin) % 16) for each in originals]
+    for i, (copy, original) in enumerate(zip(copies, originals, strict=True)):
+        if i < len(inputs) or fill is not None:
+            copy[:] = original
+    values = [ctypes.c_void_p(each.ctypes.data) for each in copies]
+    values += [{float: ctypes.c_float, bool: ctypes.c_bool, int: ctypes.c_int}[type(each)](each) for each in scalars]
+    library = _libraries[name]
+    assert library.arity() == len(values)
+    blocks = [math.ceil(total / each) for total, each in zip(grid, threadgroup, strict=True)]
+    assert max(blocks[1:]) < 65536
+    pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
+    status = library.launch(pointers, (ctypes.c_uint * 6)(*blocks, *map(min, threadgroup, grid)), shared)
+    assert not status, ("deadlock", "shared memory overrun")[status - 1]
+    before = [each.copy() for each in originals]  # One array may be passed twice, and written through either.
+    for copy, original, old in zip(copies, originals, before, strict=True):
+        if not np.array_equal(copy, old):
+            original[:] = copy
+    return outputs
+
+
+@contextmanager
+def emulating(gpu=HOPPER):
+    """Run the cuda backend's code on MLX's CPU device."""
+    backend_cuda.activate("cpu")
+    emulated = _marked(gpu)
+    with ExitStack() as stack:
+        stack.callback(backend_cuda.deactivate)
+        for owner, name, value in (
+            (backend, "active", "cuda"),
+            (device, "target", lambda stream=None: emulated if stream is None else None),
+            (compiler, "build", _build),
+            (mx.fast, "precompiled_cuda_kernel", lambda **arguments: _launch(gpu, **arguments)),
+        ):
+            stack.enter_context(mock.patch.object(owner, name, value))
+        yield
+
+
+@cache
+def _marked(gpu):
+    """Differ from every real GPU, so that neither finds the other's kernels in a cache."""
+    return Gpu(gpu.arch, gpu.processors, gpu.shared_bytes - 1)

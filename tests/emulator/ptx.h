@@ -1,0 +1,45 @@
+// The CPU twin of kernels/ptx.cuh.
+inline u8* shared_bytes() { return emulator::shared; }
+
+inline float f16_to_float(u16 bits) { return __builtin_bit_cast(_Float16, bits); }
+inline u16 float_to_f16(float value) { return __builtin_bit_cast(u16, _Float16(value)); }
+inline u16 float_to_bf16(float value) {
+  const u32 bits = __float_as_uint(value);
+  return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+inline u32 and_or(u32 a, u32 mask, u32 b) { return (a & mask) | b; }
+
+template <class H> float half_of(u32 pair, int half) {
+  static_assert(same<H, f16> || __CUDA_ARCH__ >= 800, "sm_75 has no bf16 arithmetic");
+  return same<H, f16> ? f16_to_float(pair >> 16 * half) : __uint_as_float(pair >> 16 * half << 16);
+}
+
+template <class H> u32 pair_fma(u32 a, u32 b, u32 c) {
+  u32 result = 0;
+  for (int i = 0; i < 2; ++i) {
+    const float value = fmaf(half_of<H>(a, i), half_of<H>(b, i), half_of<H>(c, i));
+    result |= u32(same<H, f16> ? float_to_f16(value) : float_to_bf16(value)) << 16 * i;
+  }
+  return result;
+}
+
+template <class H> void mma(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  struct Fragments {
+    u32 a[4], b[2];
+  };
+  const auto lanes = emulator::exchange(Fragments{{a[0], a[1], a[2], a[3]}, {b0, b1}});
+  const int g = emulator::thread() % 32 / 4, t = emulator::thread() % 4;
+  for (int i = 0; i < 4; ++i) {
+    double sum = d[i];
+    for (int k = 0; k < 16; ++k) {
+      sum += double(half_of<H>(lanes(4 * g + k % 8 / 2).a[i / 2 + k / 8 * 2], k % 2)) *
+             half_of<H>(lanes(4 * (2 * t + i % 2) + k % 8 / 2).b[k / 8], k % 2);
+    }
+    d[i] = sum;
+  }
+}
+
+template <int N> Vector<u32, N> load_once(const void* from) { return *static_cast<const Vector<u32, N>*>(from); }
+inline void copy_async(Words4* to, const void* from, bool valid) { *to = valid ? load_once<4>(from) : Words4{}; }
+inline void wait_for_copies() {}

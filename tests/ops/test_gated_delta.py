@@ -1,0 +1,71 @@
+"""The gated delta rule against a float64 loop, and against mlx-lm's own."""
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from oracle import assert_accurate, exact, normal, rounded
+
+import backend_cuda
+from backend_cuda.ops.gated_delta import gated_delta, reference
+
+
+def operands(batch, tokens, key_heads, heads, dk, dv, per_channel, dtype, state_dtype=mx.float32):
+    rng = np.random.default_rng(0)
+    q, k = (rounded(rng.normal(size=(batch, tokens, key_heads, dk)) / dk**0.5, dtype) for _ in range(2))
+    g = rounded(rng.uniform(0.8, 1, (batch, tokens, heads, dk)[: 3 + per_channel]), mx.float32)
+    beta = rounded(rng.uniform(0, 1, (batch, tokens, heads)), dtype)
+    return q, k, normal((batch, tokens, heads, dv), dtype), g, beta, normal((batch, heads, dv, dk), state_dtype, 2)
+
+
+def loop(arrays, mask):
+    q, k, v, g, beta, state = map(exact, arrays)
+    y = np.zeros_like(v)
+    for b, t, h in np.ndindex(v.shape[:3]):
+        if mask is None or mask[b, t]:
+            s, key = state[b, h], h // (v.shape[2] // q.shape[2])
+            s *= g[b, t, h]
+            s += np.outer((v[b, t, h] - s @ k[b, t, key]) * beta[b, t, h], k[b, t, key])
+            y[b, t, h] = s @ q[b, t, key]
+    return y, state
+
+
+@pytest.mark.parametrize(
+    ("shape", "per_channel", "masked", "dtype", "state_dtype"),
+    [
+        ((1, 37, 2, 4, 128, 32), False, False, mx.bfloat16, mx.float32),
+        ((2, 1, 2, 2, 128, 128), True, False, mx.float32, mx.float32),
+        ((3, 16, 1, 3, 24, 20), True, True, mx.float16, mx.float16),
+        ((2, 11, 1, 1, 192, 8), False, True, mx.bfloat16, mx.bfloat16),
+    ],
+)
+def test_against_float64(everywhere, shape, per_channel, masked, dtype, state_dtype):
+    arrays = operands(*shape, per_channel, dtype, state_dtype)
+    mask = np.random.default_rng(1).random(shape[:2]) < 0.7 if masked else None
+    y, state = gated_delta(*arrays, mx.array(mask) if masked else None)
+    expected_y, expected_state = loop(arrays, mask)
+    assert_accurate(y, expected_y, dtype)
+    assert_accurate(state, expected_state, state_dtype)
+
+
+def test_mlx_lm_gets_it_and_agrees_with_its_own_loop(backend):
+    from mlx_lm.models import gated_delta as theirs
+
+    arrays = operands(2, 9, 1, 2, 32, 16, False, mx.float32)[:5]
+    ours = theirs.gated_delta_ops(*arrays)
+    assert backend_cuda.stats()["reference" if backend == "reference" else "kernels"] == {"gated_delta": 1}
+    with mx.stream(mx.cpu):
+        for mine, stock in zip(ours, theirs.gated_delta_ops.__wrapped__(*arrays), strict=True):
+            assert_accurate(mine, exact(stock))
+
+
+def test_derivatives(gpu):
+    arrays = operands(1, 3, 1, 2, 32, 8, False, mx.float32)
+
+    def derivatives(op):
+        outputs, tangents = mx.jvp(op, arrays, arrays)
+        return [*tangents, *mx.vjp(op, arrays, outputs)[1]]
+
+    with mx.stream(mx.cpu):
+        expected = [exact(each) for each in derivatives(reference)]
+    for ours, theirs in zip(derivatives(gated_delta), expected, strict=True):
+        assert_accurate(ours, theirs)
