@@ -20,7 +20,7 @@ op                    inputs                     attrs and meaning
 ``take``              x, indices                 ``axis``; as ``mx.take``. Negative indices wrap, others are clamped
 ``take_along``        x, indices                 ``axis``; likewise. Their other axes are equal
 ``put_along``         x, indices, values         ``axis``; the last of equal indices wins. Their other axes are equal
-``reduce``            x                          ``kind`` (``sum``, ``prod``, ``max``, ``min``) of the last axis, kept as 1
+``reduce``            x                          ``kind`` (sum, prod, max, min) of the last axis, kept as 1
 ``argsort``           x                          along the last axis: ascending, stable, NaN last; uint32
 ``matmul``            x [..., m, k], w           w is [..., n, k], with x's batch shape and dtype; float32 sums
 ``dequantize``        w, scales[, biases]        ``format``
@@ -33,7 +33,7 @@ op                    inputs                     attrs and meaning
 ``attention``         q [B, H, 1, D], k, v,      ``scale``, ``masked``, ``sinks``. Only the first ``length`` keys are
                       length ()[, mask][, sinks] read. mask: bool or additive, [B, H, 1, C]; sinks: [H]
 ``delta_state``       q, k, v, g, beta, state    ``ops.gated_delta``'s new state for one token, with no token axis, all
-                                                 heads repeated and g per channel: [B, H, Dk] but v [B, H, Dv], beta [B, H]
+                                                 heads repeated. q, k, g: [B, H, Dk]; v: [B, H, Dv]; beta: [B, H]
 ``delta_output``      a ``delta_state``          that token's output, [B, H, Dv]
 ====================  =========================  ==================================================================
 
