@@ -57,7 +57,8 @@ def build(label: str, source: str, arch: int, *, ptx: bool = False) -> Image:
         program = nvrtc.createProgram(text, "generated", (), ())
         try:
             nvrtc.compileProgram(program, [*options, f"-DKERNEL={entry}"])
-            return bytes(nvrtc.getPTX(program)) + b"\0" if ptx else bytes(nvrtc.getCUBIN(program))
+            # CuPy drops the last byte of either, which is a zero.
+            return bytes((nvrtc.getPTX if ptx else nvrtc.getCUBIN)(program)) + b"\0"
         except nvrtc.NVRTCError:
             raise CompileError(f"[{label}] {nvrtc.getProgramLog(program)}") from None
         finally:
