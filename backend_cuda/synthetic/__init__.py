@@ -1,0 +1,1 @@
+"""Models and checkpoints with seeded random weights, for tests and benchmarks."""
