@@ -1,11 +1,12 @@
 // x @ w.T for many rows of x. A block stages COLUMNS rows of x, which all its warps multiply with their own slabs.
 //
 // With `routed`, items have one row each and route.cu has grouped them, so that a block's rows share one matrix.
-// Parameters: those of product.cuh; WARPS, ROWS, DEPTH, COLUMNS, WORDS and BLOCKS as in matvec.cu; PRECISE.
+// Parameters: those of product.cuh; K, WARPS, ROWS, DEPTH, COLUMNS and BLOCKS as in matvec.cu; PRECISE; WHOLE_RUNS,
+// whether n is a multiple of 8.
 #include "product.cuh"
 #include "slab.cuh"
 
-using Tile = Slab<Format, X, ROWS, DEPTH, WORDS, PRECISE>;
+using Tile = Slab<Format, X, ROWS, DEPTH, K, PRECISE>;
 constexpr int TOKENS = COLUMNS / COLUMNS_PER_ROW, THREADS = 32 * WARPS, PIECES = DEPTH / 8, RUN = 2 * Tile::TILES;
 
 struct Shared {
@@ -42,42 +43,46 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
   }
   const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4, columns = tokens * COLUMNS_PER_ROW;
   const int row = (blockIdx.x * WARPS + warp) * ROWS, rows = least(n - row, ROWS);
-  const auto w = Weights<Format>{codes, scales, biases, k}.from_row(u64(matrix) * n + row);
+  const auto w = Weights<Format>{codes, scales, biases, K}.from_row(u64(matrix) * n + row);
+  const bool aligned = is_aligned(x, 16) && is_aligned(codes, 4 * Tile::WORDS);
   Tile tile;
-  if (rows > 0) tile.fetch(w, rows, 0);
+  if (aligned) tile.fetch(w, rows, 0);
 
-  for (int i = threadIdx.x; i < tokens; i += THREADS) {
+  _Pragma("unroll 1") for (int i = threadIdx.x; i < tokens; i += THREADS) {
     const u32 to = routed ? order[start + i] : item * m + start + i;
     shared.out_row[i] = to;
     shared.x_row[i] = routed ? left(to) : left(item) * m + start + i;
   }
   __syncthreads();
 
-  const auto stage = [&](int at) {
-    const int piece = threadIdx.x % PIECES;
-    const bool inside = at + 8 * piece < k;
-    const X* source = x + (inside ? at + 8 * piece : 0);
-    branch(is_aligned(x, 16), [&](auto aligned) {
-      _Pragma("unroll 4") for (int c = threadIdx.x / PIECES; c < columns; c += THREADS / PIECES) {
-        const X* from = source + u64(shared.x_row[c / COLUMNS_PER_ROW] * COLUMNS_PER_ROW + c % COLUMNS_PER_ROW) * u32(k);
-        Words4* to = &shared.x[at / DEPTH % 2][c][piece ^ c % 2 * 4];
-        if (aligned.value) {
-          copy_async(to, from, inside);
-        } else {
-          *to = inside ? load_unaligned<4>(from) : Words4{};
-        }
-      }
-    });
+  if (!aligned) {
+    _Pragma("unroll 1") for (int i = threadIdx.x % 32; i < tokens * rows; i += 32) {
+      const u32 from = shared.x_row[i / rows];
+      const float sum = unaligned_dot(x + u64(from) * COLUMNS_PER_ROW * K, w.from_row(i % rows));
+      out[u64(shared.out_row[i / rows]) * n + row + i % rows] = sum * output_scale(from, matrix);
+    }
+    return;
+  }
+
+  const auto stage = [&](u32 at) {
+    const u32 piece = threadIdx.x % PIECES, first = threadIdx.x / PIECES;
+    const bool inside = !Tile::RAGGED || at + 8 * piece < K;
+    const X* from = x + (inside ? at + 8 * piece : 0) + first % COLUMNS_PER_ROW * K;
+    Words4* to = &shared.x[at / DEPTH % 2][first][piece ^ first % 2 * 4];
+    UNROLL for (int c = 0; c < COLUMNS; c += THREADS / PIECES) {
+      const u32 x_row = shared.x_row[first / COLUMNS_PER_ROW + c / COLUMNS_PER_ROW];
+      if (int(first) < columns - c) copy_async(to + c * PIECES, from + u64(x_row) * (COLUMNS_PER_ROW * K), inside);
+    }
   };
 
   float sums[Tile::TILES][COLUMNS / 8][4] = {};
   stage(0);
-  for (int at = 0; at < k; at += DEPTH) {
-    if (rows > 0) tile.commit(shared.slabs[warp]);
+  _Pragma("unroll 1") for (u32 at = 0; at < K; at += DEPTH) {
+    tile.commit(shared.slabs[warp]);
     wait_for_copies();
     __syncthreads();
-    if (at + DEPTH < k) {
-      if (rows > 0) tile.fetch(w, rows, at + DEPTH);
+    if (at + DEPTH < K) {
+      tile.fetch(w, rows, at + DEPTH);
       stage(at + DEPTH);
     }
     const auto& staged = shared.x[at / DEPTH % 2];
@@ -98,7 +103,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
       values[i / WIDTH].at[i % WIDTH] = (COLUMNS_PER_ROW == 2 ? sum[0] + sum[1] : sum[c % 2]) * scale;
     }
     OUT* to = out + u64(shared.out_row[token]) * u32(n) + row + first;
-    if (n % RUN == 0) {
+    if constexpr (WHOLE_RUNS) {
       UNROLL for (int i = 0; i < RUN / WIDTH; ++i) reinterpret_cast<Vector<OUT, WIDTH>*>(to)[i] = values[i];
     } else {
       UNROLL for (int i = 0; i < RUN; ++i) {

@@ -1,51 +1,49 @@
-// x @ w.T for few rows of x, where reading w is the cost. `ways` warps split K and then add their sums in order.
+// x @ w.T for few rows of x, where reading w is the cost. WAYS warps split K and then add their sums in order.
 //
-// Parameters: those of product.cuh; WARPS, ROWS and DEPTH, the slab of each warp; COLUMNS of x per block; WORDS; BLOCKS,
-// how many blocks should fit on a multiprocessor.
+// Parameters: those of product.cuh; K; WARPS; ROWS and DEPTH, the slab of each warp; WAYS; COLUMNS of x per block;
+// BLOCKS, how many blocks should fit on a multiprocessor.
 #include "product.cuh"
 #include "slab.cuh"
 
-using Tile = Slab<Format, X, ROWS, DEPTH, WORDS, true>;
-constexpr int TOKENS = COLUMNS / COLUMNS_PER_ROW;
+using Tile = Slab<Format, X, ROWS, DEPTH, K, true>;
+constexpr u32 TOKENS = COLUMNS / COLUMNS_PER_ROW, BLOCK_ROWS = WARPS / WAYS * ROWS;
 
 union WarpShared {
   Tile::Shared slab;
   float sums[COLUMNS][ROWS + 1];
 };
+static_assert(sizeof(WarpShared) * WARPS <= SHARED, "the planner reserves too little shared memory");
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS)
-    KERNEL(PRODUCT_INPUTS, OUT* out, PRODUCT_SCALARS, int log_ways) {
+extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS) KERNEL(PRODUCT_INPUTS, OUT* out, PRODUCT_SCALARS) {
   PRODUCT_SELECTORS;
-  __shared__ WarpShared shared[WARPS];
-  const u32 blocks_per_item = ceil_div(m, TOKENS);
+  WarpShared* shared = reinterpret_cast<WarpShared*>(shared_bytes());
+  const u32 blocks_per_item = ceil_div(u32(m), TOKENS);
   const u32 item = blocks_per_item == 1 ? row_block() : row_block() / blocks_per_item;
   if (item >= items) return;
-  const int token = (row_block() - item * blocks_per_item) * TOKENS, tokens = least(m - token, TOKENS);
-  const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4, ways = 1 << log_ways;
-  const int block_rows = (WARPS >> log_ways) * ROWS, row = blockIdx.x * block_rows + (warp >> log_ways) * ROWS;
-  const u32 matrix = right(item);
-  const auto w = Weights<Format>{codes, scales, biases, k}.from_row(u64(matrix) * n + row);
-  const int rows = least(n - row, ROWS), step = ways * DEPTH, end = rows > 0 ? k : 0;
+  const u32 token = (row_block() - item * blocks_per_item) * TOKENS, tokens = least(m - token, TOKENS);
+  const u32 warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  const u32 matrix = right(item), row = blockIdx.x * BLOCK_ROWS + warp / WAYS * ROWS;
+  const auto w = Weights<Format>{codes, scales, biases, K}.from_row(u64(matrix) * u32(n));
+  const auto own = w.from_row(row);
+  const bool aligned = is_aligned(x, 16) && is_aligned(codes, 4 * Tile::WORDS);
+  const int rows = aligned ? least(n - int(row), ROWS) : 0;
 
   Tile tile;
-  int at = (warp & (ways - 1)) * DEPTH;
-  if (at < end) tile.fetch(w, rows, at);
-  const u64 x_row = u64(left(item)) * m + token;
-  const X* x_lane = x + (x_row * COLUMNS_PER_ROW + g) * k + 8 * t;
+  u32 at = warp % WAYS * DEPTH;
+  if (at < K) tile.fetch(own, rows, at);
+  const u32 x_row = left(item) * m + token;
+  x += u64(x_row) * (COLUMNS_PER_ROW * K);
   float sums[Tile::TILES][COLUMNS / 8][4] = {};
-  for (; at < end; at += step) {
+  _Pragma("unroll 1") for (; at < K && rows > 0; at += WAYS * DEPTH) {
     Words4 b[COLUMNS / 8][DEPTH / 32] = {};
-    branch(is_aligned(x, 16), [&](auto aligned) {
-      UNROLL for (int i = 0; i < COLUMNS / 8 * (DEPTH / 32); ++i) {
-        const int j = i / (DEPTH / 32), chunk = i % (DEPTH / 32);
-        const X* from = x_lane + u32(8 * j * k + at) + 32 * chunk;
-        if (8 * j + g < tokens * COLUMNS_PER_ROW && 32 * chunk < k - at - 8 * t) {
-          b[j][chunk] = aligned.value ? *reinterpret_cast<const Words4*>(from) : load_unaligned<4>(from);
-        }
+    UNROLL for (u32 j = 0; j < COLUMNS / 8; ++j) {
+      const X* from = x + (least(8 * j + g, tokens * COLUMNS_PER_ROW - 1) * K + at + 8 * t);
+      UNROLL for (int chunk = 0; chunk < DEPTH / 32; ++chunk) {
+        if (!Tile::RAGGED || at + 8 * t + 32 * chunk < K) b[j][chunk] = reinterpret_cast<const Words4*>(from)[4 * chunk];
       }
-    });
+    }
     tile.commit(shared[warp].slab);
-    if (at + step < end) tile.fetch(w, rows, at + step);
+    if (at + WAYS * DEPTH < K) tile.fetch(own, rows, at + WAYS * DEPTH);
     Tile::multiply<COLUMNS / 8>(shared[warp].slab, [&](int j, int chunk) { return b[j][chunk]; }, sums);
   }
 
@@ -56,15 +54,14 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS)
     }
   }
   __syncthreads();
-  for (int i = threadIdx.x; i < tokens * block_rows; i += 32 * WARPS) {
-    const int r = i & (block_rows - 1), column = (i << log_ways) / (WARPS * ROWS), to = blockIdx.x * block_rows + r;
+  _Pragma("unroll 1") for (u32 i = threadIdx.x; i < tokens * BLOCK_ROWS; i += 32 * WARPS) {
+    const u32 r = i % BLOCK_ROWS, column = i / BLOCK_ROWS, to = blockIdx.x * BLOCK_ROWS + r;
     if (to >= n) continue;
     float sum = 0;
-    for (int way = 0; way < ways; ++way) {
-      UNROLL for (int term = 0; term < COLUMNS_PER_ROW; ++term) {
-        sum += shared[r / ROWS * ways + way].sums[column * COLUMNS_PER_ROW + term][r % ROWS];
-      }
+    UNROLL for (int part = 0; part < WAYS * COLUMNS_PER_ROW; ++part) {
+      sum += shared[r / ROWS * WAYS + part % WAYS].sums[column * COLUMNS_PER_ROW + part / WAYS][r % ROWS];
     }
-    out[(u64(item) * m + token + column) * n + to] = sum * output_scale(x_row + column, matrix);
+    if (!aligned) sum = unaligned_dot(x + column * COLUMNS_PER_ROW * K, w.from_row(to));
+    out[u64(item * m + token + column) * u32(n) + to] = sum * output_scale(x_row + column, matrix);
   }
 }

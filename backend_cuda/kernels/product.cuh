@@ -21,7 +21,7 @@ struct Selector {
   const X *x, const u32 *codes, const Format::Scale *scales, const Format::Scale *biases, const u32 *lhs, \
       const u32 *rhs, const float *row_scales, const float *global_scales
 #define PRODUCT_SCALARS \
-  int items, int m, int n, int k, int lhs_repeat, int lhs_count, int rhs_repeat, int rhs_count, int globally_scaled
+  int items, int m, int n, int lhs_repeat, int lhs_count, int rhs_repeat, int rhs_count, int globally_scaled
 #define PRODUCT_SELECTORS                                        \
   const Selector left{lhs, u32(lhs_repeat), u32(lhs_count)};     \
   const Selector right{rhs, u32(rhs_repeat), u32(rhs_count)};    \
@@ -32,3 +32,15 @@ struct Selector {
 
 // Blocks along x take the output's columns. Its rows are spread over y and z, which hold only 65,535 each.
 DEVICE u32 row_block() { return blockIdx.z * gridDim.y + blockIdx.y; }
+
+// The rare, slow path for a view of x or w that starts between two vector boundaries: one output of x @ w.T.
+__device__ __noinline__ float unaligned_dot(const X* x, Weights<Format> w) {
+  float sum = 0;
+  for (int unit = 0; unit < w.width / 8; ++unit) {
+    float values[8], part = 0;
+    w.dequantize(unit, values);
+    UNROLL for (int i = 0; i < 8 * COLUMNS_PER_ROW; ++i) part += values[i % 8] * x[i / 8 * w.width + 8 * unit + i % 8];
+    sum += part;
+  }
+  return sum;
+}

@@ -16,10 +16,6 @@ struct bf16;
 template <class A, class B> constexpr bool same = false;
 template <class A> constexpr bool same<A, A> = true;
 
-template <int N> struct Constant {
-  static constexpr int value = N;
-};
-
 constexpr u32 ALL_LANES = 0xffffffffu;
 
 template <class T> __device__ constexpr T ceil_div(T a, T b) { return (a + b - 1) / b; }

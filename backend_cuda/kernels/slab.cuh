@@ -9,10 +9,13 @@
 #include "formats.cuh"
 
 // PRECISE: multiply exact codes, then apply each group's scale and bias in float32. Otherwise weights are rounded
-// to H first, which is faster with many columns. WORDS: the widest load that every row's length is a multiple of.
-template <class F, class H, int ROWS, int DEPTH, int WORDS, bool PRECISE> struct Slab {
-  static constexpr int TILES = ROWS / 16;
+// to H first, which is faster with many columns. K is the length of a whole row.
+template <class F, class H, int ROWS, int DEPTH, int K, bool PRECISE> struct Slab {
+  static constexpr int TILES = ROWS / 16, K_WORDS = K / 16 * F::BITS / 2, K_GROUPS = K / F::GROUP;
+  static constexpr bool RAGGED = K % DEPTH != 0;
   static constexpr int ROW_WORDS = DEPTH * F::BITS / 32, GROUPS = most(DEPTH / F::GROUP, 1);
+  // The widest load that both lengths are a multiple of. The codes must be aligned to it.
+  static constexpr int WORDS = (K_WORDS | ROW_WORDS) % 4 == 0 ? 4 : (K_WORDS | ROW_WORDS) % 2 == 0 ? 2 : 1;
   // Padded so that the lanes of one read fall in different banks.
   static constexpr int PITCH = ceil_div(ROW_WORDS, 8) * 8 + (F::BITS == 8 ? 8 : 4);
   static constexpr int LOADS = ceil_div(ROWS * ROW_WORDS / WORDS, 32), SCALE_LOADS = ceil_div(ROWS * GROUPS, 32);
@@ -25,48 +28,53 @@ template <class F, class H, int ROWS, int DEPTH, int WORDS, bool PRECISE> struct
     Vector<u32, 2> scale_bias[GROUPS][ROWS + 2];  // Two floats, or two pairs if FOLDED.
   };
 
-  Vector<u32, WORDS> codes[LOADS];
-  typename F::Scale scales[SCALE_LOADS], biases[SCALE_LOADS];
+  Vector<u32, WORDS> codes[LOADS] = {};
+  typename F::Scale scales[SCALE_LOADS] = {}, biases[SCALE_LOADS] = {};
 
   // The row behind sums[tile][...][2 * half + ...]. A lane's rows are consecutive, so it can store them as a vector.
   static DEVICE int row_of(int tile, int half) { return threadIdx.x % 32 / 4 * 2 * TILES + 2 * tile + half; }
-  static DEVICE int slot_of(int row) { return row % (2 * TILES) * 8 + row / (2 * TILES); }
+  static DEVICE u32 slot_of(u32 row) { return row % (2 * TILES) * 8 + row / (2 * TILES); }
 
-  // Rows from `rows` on repeat the last one, and columns past the end read as zero.
-  DEVICE void fetch(const Weights<F>& w, int rows, int k) {
-    const int lane = threadIdx.x % 32;
-    branch(is_aligned(w.codes, 4 * WORDS), [&](auto aligned) {
-      UNROLL for (int i = 0; i < LOADS; ++i) {
-        const int at = (32 * i + lane) * WORDS, word = k / 32 * F::BITS + at % ROW_WORDS;
-        const u32* from = w.codes + u32(least(at / ROW_WORDS, rows - 1) * w.row_words() + word);
-        codes[i] = {};
-        if (word < w.row_words()) codes[i] = aligned.value ? load_once<WORDS>(from) : load_unaligned<WORDS>(from);
-      }
-    });
+  // Rows from `rows` on are left as they are, and give sums that nobody stores. Columns past K read as zero.
+  DEVICE void fetch(const Weights<F>& w, int rows, u32 k) {
+    UNROLL for (int i = 0; i < LOADS; ++i) {
+      const Place at = place<ROW_WORDS / WORDS>(i, K_WORDS / WORDS, k / 32 * F::BITS / WORDS);
+      const auto* from = reinterpret_cast<const Vector<u32, WORDS>*>(w.codes) + at.varying + at.fixed;
+      if (RAGGED) codes[i] = {};
+      if (at.row < rows && (!RAGGED || at.column < K_WORDS / WORDS)) codes[i] = load_once<WORDS>(from);
+    }
     UNROLL for (int i = 0; i < SCALE_LOADS; ++i) {
-      const int at = 32 * i + lane, group = k / F::GROUP + at % GROUPS;
-      const u32 index = least(at / GROUPS, rows - 1) * w.row_groups() + group;
-      scales[i] = biases[i] = {};
-      if (group < w.row_groups()) {
-        scales[i] = w.scales[index];
-        if constexpr (F::BIASED) biases[i] = w.biases[index];
+      const Place at = place<GROUPS>(i, K_GROUPS, k / F::GROUP);
+      if (RAGGED) scales[i] = biases[i] = {};
+      if (at.row < rows && (!RAGGED || at.column < K_GROUPS)) {
+        scales[i] = (w.scales + at.varying)[at.fixed];
+        if constexpr (F::BIASED) biases[i] = (w.biases + at.varying)[at.fixed];
       }
     }
   }
 
+  // Where a lane's i-th load falls when the warp walks rows of COUNT items from column `first`. The offset is split
+  // so that, where COUNT divides 32, all loads share one address register.
+  struct Place {
+    int row;
+    u32 column, varying, fixed;
+  };
+  template <u32 COUNT> static DEVICE Place place(u32 i, u32 pitch, u32 first) {
+    const u32 skipped = 32 % COUNT ? 0 : 32 * i, at = threadIdx.x % 32 + 32 * i - skipped, column = first + at % COUNT;
+    return {int(at / COUNT + skipped / COUNT), column, at / COUNT * pitch + column, skipped / COUNT * pitch};
+  }
+
   DEVICE void commit(Shared& shared) const {
-    const int lane = threadIdx.x % 32;
     __syncwarp();
     UNROLL for (int i = 0; i < LOADS; ++i) {
-      const int at = (32 * i + lane) * WORDS;
-      if (at >= ROWS * ROW_WORDS) break;
-      *reinterpret_cast<Vector<u32, WORDS>*>(&shared.codes[slot_of(at / ROW_WORDS)][at % ROW_WORDS]) = codes[i];
+      const Place at = place<ROW_WORDS / WORDS>(i, 0, 0);
+      if (at.row < ROWS) reinterpret_cast<Vector<u32, WORDS>*>(shared.codes[slot_of(at.row)])[at.column] = codes[i];
     }
     UNROLL for (int i = 0; i < SCALE_LOADS; ++i) {
-      const int at = 32 * i + lane;
-      if (at >= ROWS * GROUPS) break;
+      const Place at = place<GROUPS>(i, 0, 0);
+      if (at.row >= ROWS) break;
       const auto encode = [](float value) { return FOLDED ? twice(H(value).bits) : __float_as_uint(value); };
-      shared.scale_bias[at % GROUPS][slot_of(at / GROUPS)] = {encode(F::scale(scales[i])), encode(float(biases[i]))};
+      shared.scale_bias[at.column][slot_of(at.row)] = {encode(F::scale(scales[i])), encode(float(biases[i]))};
     }
     __syncwarp();
   }

@@ -1,4 +1,4 @@
-// Half-precision values, which convert to and from float, and loads that tolerate views at any offset.
+// Half-precision values, which convert to and from float.
 #include "ptx.cuh"
 
 struct f16 {
@@ -27,20 +27,3 @@ template <class H> DEVICE u32 pair_add(u32 a, u32 b) { return pair_fma<H>(a, pai
 template <class H> DEVICE u32 pair_multiply(u32 a, u32 b) { return pair_fma<H>(a, b, PAIR_SIGNS); }
 
 DEVICE bool is_aligned(const void* pointer, int bytes) { return reinterpret_cast<u64>(pointer) % bytes == 0; }
-
-// The rare path for a view that starts between two vector boundaries. Out of line, to keep kernels small.
-template <int N> __device__ __noinline__ Vector<u32, N> load_unaligned(const void* from) {
-  const u16* halves = static_cast<const u16*>(from);
-  Vector<u32, N> v;
-  UNROLL for (int i = 0; i < N; ++i) v.at[i] = halves[2 * i] | u32(halves[2 * i + 1]) << 16;
-  return v;
-}
-
-// Call `body` with Constant<1> or Constant<0>, so that one branch covers a whole run of loads.
-template <class Body> DEVICE void branch(bool condition, Body body) {
-  if (condition) {
-    body(Constant<1>{});
-  } else {
-    body(Constant<0>{});
-  }
-}

@@ -6,7 +6,7 @@
 
 constexpr int TOKENS = COLUMNS, THREADS = 32 * WARPS;
 
-extern "C" __global__ void __launch_bounds__(THREADS) KERNEL(PRODUCT_INPUTS, OUT* out, PRODUCT_SCALARS) {
+extern "C" __global__ void __launch_bounds__(THREADS) KERNEL(PRODUCT_INPUTS, OUT* out, PRODUCT_SCALARS, int k) {
   PRODUCT_SELECTORS;
   __shared__ float partial[THREADS / 32][TOKENS][64];
   const u32 item = row_block() / ceil_div(m, TOKENS);

@@ -33,10 +33,6 @@ class Format:
         """The arguments that name this format to MLX."""
         return {"group_size": self.group_size, "bits": self.bits, "mode": self.mode}
 
-    def load_words(self, width: int) -> int:
-        """Return the widest load, in words, that a row of ``width`` codes is a multiple of."""
-        return next(words for words in (4, 2, 1) if width * self.bits // 32 % words == 0)
-
 
 def format_of(
     op: str, w: mx.array, scales: mx.array, biases: mx.array | None, group_size: int | None, bits: int | None, mode: str

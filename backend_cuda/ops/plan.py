@@ -67,9 +67,10 @@ def slab_bytes(format: Format, rows: int, depth: int) -> int:
 
 def shared_bytes(plan: Plan, format: Format) -> int:
     """Return the dynamic shared memory of a launch."""
-    if plan.kernel != "matmul":
-        return 0
-    return plan.columns * (4 * plan.depth + 8) + plan.warps * slab_bytes(format, plan.rows, plan.depth)
+    slab = slab_bytes(format, plan.rows, plan.depth)
+    if plan.kernel == "matmul":
+        return plan.columns * (4 * plan.depth + 8) + plan.warps * slab
+    return plan.warps * max(slab, 4 * plan.columns * (plan.rows + 1)) if plan.kernel == "matvec" else 0
 
 
 def choose(problem: Problem, gpu: Gpu) -> Plan:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
-from math import gcd, prod
+from math import prod
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -13,7 +13,7 @@ from backend_cuda.ops.formats import cast
 from backend_cuda.ops.layout import Layout
 from backend_cuda.ops.plan import Plan, shared_bytes
 from backend_cuda.runtime.device import Stream
-from backend_cuda.runtime.launch import ceil_div, grid, kernel
+from backend_cuda.runtime.launch import Kernel, ceil_div, grid, kernel
 from backend_cuda.runtime.probe import Gpu
 
 SCRATCH_BYTES = 256 << 20
@@ -74,15 +74,14 @@ class Product:
     def _scalars(self) -> list[list[int]]:
         """The scalar arguments without and with a global scale."""
         problem, left, right = self.layout.problem, self.layout.left, self.layout.right
-        sizes = [problem.items, problem.m, problem.n, problem.k, left.repeat, left.count, right.repeat, right.count]
-        own = {"matvec": [self.plan.ways.bit_length() - 1], "matmul": [self._row_blocks * self.plan.routed]}
+        sizes = [problem.items, problem.m, problem.n, left.repeat, left.count, right.repeat, right.count]
+        own = {"vecmat": [problem.k], "matmul": [self._row_blocks * self.plan.routed]}
         return [[*sizes, scaled, *own.get(self.plan.kernel, ())] for scaled in (0, 1)]
 
     @cached_property
-    def _launch(self) -> Callable[..., list[mx.array]]:
+    def kernel(self) -> Kernel:
         problem, plan = self.layout.problem, self.plan
-        shared = shared_bytes(plan, problem.format)
-        code = kernel(
+        return kernel(
             plan.kernel,
             self.gpu,
             FORMAT=problem.format,
@@ -93,18 +92,24 @@ class Product:
             WARPS=plan.warps,
             ROWS=plan.rows,
             DEPTH=plan.depth,
-            WORDS=problem.format.load_words(gcd(problem.k, plan.depth)) if problem.transpose else 0,
+            WAYS=plan.ways,
+            K=problem.k if problem.transpose else 0,  # Untransposed, K is a KV cache's length.
+            WHOLE_RUNS=plan.kernel == "matmul" and problem.n % 8 == 0,
             BLOCKS=plan.blocks,
             PRECISE=plan.precise,
-            SHARED=shared,
+            SHARED=shared_bytes(plan, problem.format),
         )
+
+    @cached_property
+    def _launch(self) -> Callable[..., list[mx.array]]:
+        problem, plan = self.layout.problem, self.plan
         return partial(
-            code,
+            self.kernel,
             shapes=[self.layout.out_shape],
             dtypes=[problem.out_dtype],
             blocks=grid(ceil_div(problem.n, plan.block_rows), self._row_blocks),
             threads=32 * plan.warps,
-            shared=shared,
+            shared=shared_bytes(plan, problem.format),
         )
 
     def _route(self, rhs: mx.array, stream: Stream) -> list[mx.array]:

@@ -1,0 +1,60 @@
+"""Published architectures at full size, with random 4-bit weights made on the device."""
+
+from importlib import import_module
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from backend_cuda.synthetic.configs import CONFIGS
+
+# Scale bytes that give weights of about 0.02.
+_SCALE_BYTES = {"mxfp4": 120, "mxfp8": 114, "nvfp4": 4}
+
+
+def random_words(shape: tuple[int, ...]) -> mx.array:
+    """Return random packed codes. No byte is 0x7f or 0xff, which are NaN in mxfp8."""
+    words = mx.random.uniform(shape=shape).view(mx.uint32) * mx.array(2654435761, mx.uint32)
+    return words ^ ((((words & 0x7F7F7F7F) + 0x01010101) >> 7) & 0x01010101)
+
+
+def random_packed(
+    shape: tuple[int, ...], group_size: int = 64, bits: int = 4, mode: str = "affine", dtype: mx.Dtype = mx.bfloat16
+) -> list[mx.array]:
+    """Return what ``mx.quantize`` would for a random matrix that keeps its input's size."""
+    *rows, width = shape
+    w, groups = random_words((*rows, width * bits // 32)), (*rows, width // group_size)
+    if mode != "affine":
+        return [w, mx.full(groups, _SCALE_BYTES[mode], mx.uint8)]
+    scales = mx.random.uniform(0.8, 1.2, groups) * (12 / width) ** 0.5 / 2**bits
+    return [w, scales.astype(dtype), (scales * (0.5 - 2 ** (bits - 1))).astype(dtype)]
+
+
+def build(name: str, bits: int = 4, **overrides: Any) -> nn.Module:
+    """Return the model that ``CONFIGS[name]`` describes. Every layer that can be quantized is."""
+    config = CONFIGS[name] | overrides
+    architecture = import_module(f"mlx_lm.models.{config['model_type']}")
+    model = architecture.Model(architecture.ModelArgs.from_dict(config))
+
+    def packing(path: str, module: nn.Module) -> bool | dict[str, Any]:
+        if not hasattr(module, "to_quantized"):
+            return False
+        if config.get("expert_mode") and ".experts." in path:
+            return {"group_size": 32, "bits": 4, "mode": config["expert_mode"]}
+        return {"group_size": 64, "bits": 8 if path.endswith((".gate", "router", "expert_gate")) else bits}
+
+    # These build lazy arrays, which are replaced below before anything evaluates them.
+    nn.quantize(model, class_predicate=packing)
+    model.set_dtype(mx.bfloat16)
+    mx.random.seed(0)
+    for module in model.modules():
+        if "scales" in module:
+            shape = (*module.scales.shape[:-1], module.scales.shape[-1] * module.group_size)
+            packed = random_packed(shape, module.group_size, module.bits, module.mode)
+            module.update(dict(zip(("weight", "scales", "biases"), packed, strict=False)))
+            mx.eval(packed)
+        elif "weight" in module and module.weight.ndim == 2:  # Some routers start as zeros.
+            module.weight = (mx.random.normal(module.weight.shape) / module.weight.shape[1] ** 0.5).astype(mx.bfloat16)
+    mx.eval(model.parameters())
+    model.eval()
+    return model

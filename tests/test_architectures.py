@@ -1,0 +1,56 @@
+"""Every kernel compiles for every supported GPU, and fits its shared memory. No GPU is needed."""
+
+import mlx.core as mx
+import pytest
+
+from backend_cuda.ops import plan
+from backend_cuda.ops.formats import Format
+from backend_cuda.ops.layout import Layout, Selector
+from backend_cuda.ops.product import Product
+from backend_cuda.runtime import compiler
+from backend_cuda.runtime.launch import kernel
+from backend_cuda.runtime.probe import Gpu
+
+pytest.importorskip("cupy_backends", reason="compiling needs CuPy")
+
+SHARED_KB = {75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 120: 99, 121: 99}
+GPUS = [Gpu(arch, 40, 1024 * size) for arch, size in SHARED_KB.items()]
+FORMATS = [Format("affine", group, bits, mx.bfloat16) for bits in (2, 3, 4, 5, 6, 8) for group in (32, 64, 128)]
+FORMATS += [Format(*each, mx.uint8) for each in (("mxfp4", 32, 4), ("mxfp8", 32, 8), ("nvfp4", 16, 4))]
+DTYPES = (mx.bfloat16, mx.float32, mx.float16)
+
+
+def problems(format, dtype):
+    out = dtype if format.mode != "affine" or dtype == format.scale_dtype else mx.float32
+    yield plan.Problem(format, dtype, out, True, 1, 4096, 4096)
+    yield plan.Problem(format, dtype, out, False, 2, 4096, 4096)
+    yield plan.Problem(format, dtype, out, True, 1, 512, 2048, 16384, 64, gathered=True)
+    for rows in (9, 17, 40, 200, 2048):
+        yield plan.Problem(format, dtype, out, True, rows, 1024, 4096)
+
+
+@pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: f"sm_{gpu.arch}")
+def test_every_kernel_compiles(gpu):
+    turn = GPUS.index(gpu)
+    format, dtype = FORMATS[(7 + 5 * turn) % len(FORMATS)], DTYPES[turn % 3]
+    kernels = [
+        kernel("split", gpu, X=dtype, TERMS=2, THREADS=256),
+        kernel("route", gpu, THREADS=512),
+        kernel("dequantize", gpu, FORMAT=format, OUT=dtype, THREADS=256, STEPS=4),
+    ]
+    types = dict.fromkeys(("Q", "K", "V", "G", "BETA", "STATE", "NEW_STATE"), dtype)
+    kernels.append(kernel("gated_delta", gpu, **types, DK=128, PER_CHANNEL=turn % 2 == 0, MASKED=True))
+    for problem in list(problems(format, dtype))[:3]:
+        layout = Layout(problem, (), (), Selector((), 1), Selector((), 1))
+        kernels.append(Product(layout, plan.choose(problem, gpu), gpu).kernel)
+    assert {each.label for each in kernels} == {path.stem for path in compiler.KERNELS.glob("*.cu")}
+    assert all(each.image.code.startswith(b"\x7fELF") for each in kernels)
+
+
+@pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: f"sm_{gpu.arch}")
+def test_every_plan_fits_shared_memory(gpu):
+    for format in FORMATS:
+        for problem in (each for dtype in DTYPES for each in problems(format, dtype)):
+            chosen = plan.choose(problem, gpu)
+            assert plan.shared_bytes(chosen, format) <= gpu.shared_bytes
+            assert gpu.arch >= 80 or problem.x_dtype == mx.float16 or chosen.terms or not problem.transpose
