@@ -1,0 +1,1 @@
+"""Record what stock MLX computes on one machine, and compare this backend with it on another."""
