@@ -13,6 +13,8 @@ from backend_cuda.synthetic.edge0_tensors import GROUP_SIZE, Tensor, dense, quan
 _RANK = 16
 _BRANCH = 0.25
 """The gain of a projection back into the residual stream. With more, the layers drown the token and routes repeat."""
+_ROUTED = 0.06
+"""That of a routed expert. With more, one near tie decided the other way changes every later route."""
 
 
 @dataclass
@@ -42,7 +44,7 @@ class Contents:
     def experts(self, module: str, count: int, hidden: int, width: int) -> None:
         self.base += quantized(f"{module}.gate_proj", count, width, hidden)
         self.base += quantized(f"{module}.up_proj", count, width, hidden)
-        self.base += quantized(f"{module}.down_proj", count, hidden, width, gain=_BRANCH)
+        self.base += quantized(f"{module}.down_proj", count, hidden, width, gain=_ROUTED)
 
     def ends(self, embedding: str, norm: str, head: str, hidden: int) -> None:
         self.base += quantized(embedding, self.vocabulary, hidden, gain=sqrt(hidden))

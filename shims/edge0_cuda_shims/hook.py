@@ -11,7 +11,7 @@ from typing import Any
 SHIMS = {
     "mlx": ("for_mlx",),
     "mlx_lm": ("for_mlx_lm",),
-    "edge0": (),
+    "edge0": ("for_edge0",),
 }
 """Foreign package -> the modules here that patch it.
 

@@ -1,0 +1,1 @@
+"""Where the routed experts of a mixture-of-experts layer are kept."""

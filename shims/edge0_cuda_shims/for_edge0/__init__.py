@@ -1,0 +1,100 @@
+"""What is replaced in Edge0 (its tag ``pre-edge0-infer``)."""
+
+import os
+import threading
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+from edge0_cuda_shims.for_edge0 import selector
+from edge0_cuda_shims.for_edge0.layer import layer_class
+from edge0_cuda_shims.for_edge0.surface import CheckedPatch
+
+Function = Callable[..., Any]
+
+
+def _load_installed(original: Function) -> Function:
+    """Load the weights at once: from MLX 0.31.2, a lazy array fails on any thread but its own."""
+    import mlx.core as mx
+
+    @wraps(original)
+    def load_installed(model_dir: str, cfg: Any) -> Any:
+        model, *rest = original(model_dir, cfg)
+        mx.eval(model.parameters())
+        return model, *rest
+
+    return load_installed
+
+
+def _cap_mlx_cache(original: Function) -> Any:
+    """Edge0's default of 256 MB spares a Mac's page cache. On a GPU, it sends most buffers back to the driver."""
+    import mlx.core as mx
+
+    from backend_cuda.runtime import device
+
+    def cap_mlx_cache() -> None:
+        if device.target() and "MLX_CACHE_LIMIT_MB" not in os.environ:
+            mx.set_cache_limit(mx.device_info()["total_memory"] // 16)
+        else:
+            original()
+
+    return staticmethod(cap_mlx_cache)
+
+
+def _attention(original: Function) -> Function:
+    from backend_cuda.ops.blocked_attention import causal_attention
+
+    @wraps(original)
+    def attention(queries: Any, keys: Any, values: Any, cache: Any, scale: float, mask: Any, sinks: Any = None) -> Any:
+        if isinstance(mask, str) and mask == "causal" and sinks is None and not hasattr(cache, "bits"):
+            return causal_attention(queries, keys, values, scale)
+        return original(queries, keys, values, cache, scale, mask, sinks)
+
+    return attention
+
+
+def _sample(original: Function) -> Function:
+    """Edge0 sorts and uploads the whole history for every token. The rest of its sampler stays."""
+    from backend_cuda.ops.penalty import Penalty
+
+    class PerThread(threading.local, Penalty): ...
+
+    penalize = PerThread()
+
+    @wraps(original)
+    def sample(logits: Any, *, repetition_penalty: float = 1.0, history: Any = (), **settings: Any) -> Any:
+        if repetition_penalty != 1.0 and history:
+            logits = penalize(logits, history, repetition_penalty)
+        return original(logits, **settings)
+
+    return sample
+
+
+def _chat(original: Function) -> Function:
+    """Generate on one lasting thread. MLX gives each new one its own stream, CUDA graphs and compiled functions."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    worker = ThreadPoolExecutor(1, thread_name_prefix="edge0-generate")
+
+    @wraps(original)
+    def chat(self: Any, req: Any, on_token: Function | None = None) -> Any:
+        return worker.submit(original, self, req, on_token).result()
+
+    return chat
+
+
+_LAYER = "shards, layer_idx, spec, options, shared_cache, prefetch_buffer"
+_SAMPLE = "logits, temperature, top_k, top_p, repetition_penalty, history, seed"
+
+PATCHES = [
+    CheckedPatch(selector.MODULE, "backend", selector.renamed),
+    CheckedPatch("edge0.streaming.install", "StreamingSwitchGLU", layer_class, parameters=_LAYER),
+    CheckedPatch("edge0.engine.ling", "load_installed", _load_installed, parameters="model_dir, cfg"),
+    CheckedPatch("edge0.engine.qwen", "load_installed", _load_installed, parameters="model_dir, cfg"),
+    CheckedPatch("edge0.engine.base", "Edge0Engine._cap_mlx_cache", _cap_mlx_cache, parameters=""),
+    CheckedPatch("edge0.engine.base", "sample", _sample, parameters=_SAMPLE),
+    CheckedPatch("edge0.backends.mlx._impl.bailing_hybrid", "scaled_dot_product_attention", _attention),
+    CheckedPatch("edge0.backends.mlx._impl.qwen3_next", "scaled_dot_product_attention", _attention),
+    CheckedPatch("edge0.server.chat", "QueueServer.chat", _chat, parameters="self, req, on_token"),
+]
+AROUND = {selector.MODULE: lambda: selector.reading_mlx(patch.module for patch in PATCHES)}
