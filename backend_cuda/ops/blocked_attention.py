@@ -3,7 +3,7 @@
 import mlx.core as mx
 
 MOST_SCORES = 1 << 25
-"""MLX would otherwise hold every score of a chunk at once: 4 GB, several times over, at 32,768 keys."""
+"""MLX would otherwise hold every score of a chunk at once: 4 GB for 16 heads, 2,048 queries and 32,768 keys."""
 
 
 def causal_attention(queries: mx.array, keys: mx.array, values: mx.array, scale: float) -> mx.array:
@@ -13,9 +13,10 @@ def causal_attention(queries: mx.array, keys: mx.array, values: mx.array, scale:
     step = max(MOST_SCORES // (batch * heads * keys.shape[2]) // 16, 1) * 16
     blocks: list[mx.array] = []
     for start in range(0, length, step):
+        if blocks:  # Queued work keeps its buffers, so stay only two blocks ahead of the device.
+            mx.async_eval(blocks[-1])
+            mx.eval(blocks[-3:-2])
         block, seen = queries[:, :, start : start + step], slice(earlier + start + step)
-        if blocks:  # MLX evaluates breadth first, so independent blocks would all be alive together.
-            block = mx.depends(block, blocks[-1])
         blocks.append(
             mx.fast.scaled_dot_product_attention(
                 block, keys[:, :, seen], values[:, :, seen], scale=scale, mask="causal"

@@ -141,7 +141,7 @@ def qwen(full: bool) -> Contents:
     (key_heads, value_heads, linear_head), layers, experts = (16, 32, 128) if full else (1, 2, 32), 40, 256
     out = Contents(248320, 248046, shards=4) if full else Contents(512, 511, shards=4)
     out.ends("language_model.model.embed_tokens", "language_model.model.norm", "language_model.lm_head", hidden)
-    gates = {}
+    gates: dict[str, int] = {}
     for index in range(layers):
         layer = f"language_model.model.layers.{index}"
         out.norm(f"{layer}.input_layernorm", hidden)

@@ -1,0 +1,145 @@
+"""Unchanged Edge0 on seeded checkpoints. These tests need Edge0's own package."""
+
+import json
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from http.server import ThreadingHTTPServer
+from pathlib import Path
+from queue import Queue
+from threading import Thread
+from unittest import mock
+from urllib.request import ProxyHandler, build_opener
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from edge0_teacher import forced, widen
+from processes import run
+
+import backend_cuda
+
+edge0 = pytest.importorskip("edge0")
+pytestmark = pytest.mark.parametrize("tier", ["8b", "35b"])
+
+
+@pytest.fixture
+def engine(checkpoints, tier):
+    return lambda **options: edge0.AutoEngine.from_pretrained(str(checkpoints(tier)), **options)
+
+
+@cache
+def on_stock_mlx(folder):
+    path = folder.with_name(f"{folder.name}.npz")
+    run(sys.executable, Path(__file__).parents[1] / "edge0_teacher.py", folder, path)
+    return dict(np.load(path))
+
+
+def distance(ours, stock):
+    return np.linalg.norm(ours["logits"] - stock["logits"], axis=1) / np.linalg.norm(stock["logits"], axis=1)
+
+
+def shared(ours, stock, key):
+    """Return the fraction of the chosen experts that both chose."""
+    return (ours[key][..., None] == stock[key][..., None, :]).any(-1).mean()
+
+
+def test_logits_and_routes_match_stock_mlx(backend, engine, checkpoints, tier, capsys):
+    """Rounding decides a near tie now and then, moving the logits by about 1%. A missing adapter moves them more."""
+    stock, ours = on_stock_mlx(checkpoints(tier)), forced(widen(engine()))
+    modules, heads, top = {"8b": (153, 16, 8), "35b": (310, 33, 4)}[tier]
+    printed = capsys.readouterr().out
+    assert f"applied={modules} not_found=0 skipped=0" in printed and f"{heads} heads" in printed
+    assert ours["routes"].shape[-1] == ours["predicted"].shape[-1] == top
+    assert distance(ours, stock).max() < (0.04 if backend == "gpu" else 0.02)
+    assert min(shared(ours, stock, "routes"), shared(ours, stock, "predicted")) > 0.98
+    assert len(np.unique(ours["predicted"])) > 100
+    assert bool(backend_cuda.stats()["reference"]) == (backend == "reference")
+
+    assert distance(forced(widen(engine(lora=""))), stock).min() > 0.3
+    gate_routed = distance(forced(widen(engine(prerouter=None))), stock)
+    assert gate_routed[0] < 0.04 and gate_routed[2:].min() > 0.1
+
+
+def test_published_precision_stays_near_float32(backend, engine, checkpoints, tier):
+    stock, ours = on_stock_mlx(checkpoints(tier)), forced(engine())
+    assert distance(ours, stock).max() < 0.08
+    assert min(shared(ours, stock, "routes"), shared(ours, stock, "predicted")) > 0.9
+
+
+def greedy(engine, prompt, count=6):
+    """Yield each token with the logits that chose it."""
+    engine.reset()
+    engine.prefill(prompt)
+    logits = engine.next_logits()
+    for _ in range(count):
+        yield (token := logits.argmax().item()), logits.tolist()
+        logits = engine.step(token)
+
+
+def test_contexts_are_independent(backend, engine):
+    first, second, prompts = engine(), engine(), ([5, 6, 7, 8], [300, 20, 100, 41])
+    alone = [list(greedy(first, prompt)) for prompt in prompts]
+    assert alone[0] != alone[1]
+    interleaved = zip(*zip(greedy(first, prompts[0]), greedy(second, prompts[1]), strict=True), strict=True)
+    assert list(map(list, interleaved)) == alone
+
+
+def test_sampler_draws_what_edge0s_own_does(backend, engine):
+    from edge0 import sampling
+    from edge0.config import GenerationConfig
+
+    built, settings = engine(), GenerationConfig(repetition_penalty=3, max_new_tokens=6, seed=1)
+    ours = built.generate([5, 6, 7, 8], settings)
+    built.reset()
+    with mock.patch("edge0.engine.base.sample", sampling.sample):
+        assert built.generate([5, 6, 7, 8], settings) == ours
+
+
+def test_serve_answers_requests_on_their_own_threads(backend, checkpoints, tier):
+    from edge0.cli import main
+
+    servers = Queue()
+
+    def listen(*args):
+        servers.put(server := ThreadingHTTPServer(*args))
+        return server
+
+    def ask(stream):
+        request = {"messages": [{"content": "Hi"}], "max_tokens": 4, "seed": 1, "stream": stream}
+        url = f"http://127.0.0.1:{server.server_port}/v1/chat/completions"
+        return build_opener(ProxyHandler({})).open(url, json.dumps(request).encode(), timeout=300).read().decode()
+
+    with mock.patch.multiple("edge0.server.app", ThreadingHTTPServer=listen, _HAS_FLASK=False):
+        Thread(target=main, args=[["serve", str(checkpoints(tier)), "--port", "0"]], daemon=True).start()
+        with servers.get(timeout=120) as server, ThreadPoolExecutor(3) as clients:
+            try:
+                first, second, streamed = clients.map(ask, [False, False, True])
+            finally:
+                server.shutdown()
+    assert json.loads(first)["choices"] == json.loads(second)["choices"]
+    assert json.loads(first)["usage"]["completion_tokens"] == streamed.count('"content"') == 4
+
+
+def test_command_line_needs_only_the_variable(backend, checkpoints, tier):
+    command, flags = {"8b": ("chat", ["--no-lora"]), "35b": ("demo", ["--no-prerouter"])}[tier]
+    arguments = [command, checkpoints(tier), "--prompt", "Hi", "--max-new", 2, *flags]
+    process = run(sys.executable, "-m", "edge0", *arguments, EDGE0_BACKEND="cuda" if backend == "gpu" else "cpu")
+    assert "# 2 tokens" in process.stderr
+    assert ("[lora]" in process.stdout, "prerouter installed" in process.stdout) == (tier == "35b", tier == "8b")
+
+
+def test_a_32k_prompt_runs_in_bounded_memory(gpu, engine):
+    built, held, peaks = engine(), [], []
+
+    def measure(*_):
+        mx.synchronize()
+        held.append(mx.get_active_memory())
+        peaks.append(mx.get_peak_memory())
+
+    mx.reset_peak_memory()
+    built.prefill(np.random.default_rng(0).integers(500, size=32768).tolist(), on_progress=measure)
+    assert np.isfinite(built.step(1).tolist()).all()
+    cached = sum(cache.keys.nbytes + cache.values.nbytes for cache in built.cache if hasattr(cache, "keys"))
+    assert held[-1] - held[0] < cached + (256 << 20)
+    assert peaks[-1] - peaks[0] < 2 * cached + (2 << 30)
