@@ -35,7 +35,8 @@ def time_mlx(calls: Sequence[Callable[[], Any]]) -> float:
     clock = Kernel("clock", _CLOCK, device.target())
 
     def run(stall_us: int) -> tuple[float, float]:
-        start, end = (clock([], [(4,)], [mx.int64], [us], blocks=(1,), threads=1)[0] for us in (stall_us, 0))
+        # MLX keeps 8-byte arrays in host memory. A larger one, once read, would fault its page back during a run.
+        start, end = (clock([], [(1,)], [mx.int64], [us], blocks=(1,), threads=1)[0] for us in (stall_us, 0))
         outputs = [call() for call in calls]
         began = time.perf_counter()
         for arrays in (start, outputs, end):

@@ -11,6 +11,21 @@ template <int BITS> DEVICE u64 read_unit(const u32* row, int unit) {
   return (row[first / 4] | u64(row[last / 4]) << 32) >> 8 * (first % 4);
 }
 
+// Gather codes 2t and 2t + 1 from each of the four units at `row` into one unit.
+template <int BITS> DEVICE u64 read_across_units(const u32* row, u32 t) {
+  if constexpr (BITS == 4) {
+    const Words4 w = *reinterpret_cast<const Words4*>(row);
+    const u32 select = 0x40 + 0x11 * t;
+    return __byte_perm(__byte_perm(w.at[0], w.at[1], select), __byte_perm(w.at[2], w.at[3], select), 0x5410);
+  }
+  u64 unit = 0;
+  UNROLL for (int i = 0; i < 4; ++i) {
+    const u32 bit = (8 * i + 2 * t) * BITS, low = row[bit / 32], high = 16 % BITS ? row[(bit + 2 * BITS - 1) / 32] : 0;
+    unit |= u64(u32((low | u64(high) << 32) >> bit % 32) & ((1 << 2 * BITS) - 1)) << 2 * BITS * i;
+  }
+  return unit;
+}
+
 // Codes 2i and 2i + 1 of a unit, at the bottom of each half of a word. The bits above them are arbitrary.
 template <int BITS> DEVICE u32 spread(u64 unit, int i) {
   if constexpr (BITS == 4) return __byte_perm(u32(unit), u32(unit) >> 4, 0x0400 + 0x0101 * i);

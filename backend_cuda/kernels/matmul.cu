@@ -2,7 +2,7 @@
 //
 // With `routed`, items have one row each and route.cu has grouped them, so that a block's rows share one matrix.
 // Parameters: those of product.cuh; K, WARPS, ROWS, DEPTH, COLUMNS and BLOCKS as in matvec.cu; PRECISE; WHOLE_RUNS,
-// whether n is a multiple of 8.
+// whether n is a multiple of 8; HOPPER, whether to use its wide MMA.
 #include "product.cuh"
 #include "slab.cuh"
 
@@ -10,19 +10,26 @@ using Tile = Slab<Format, X, ROWS, DEPTH, K, PRECISE>;
 constexpr int TOKENS = COLUMNS / COLUMNS_PER_ROW, THREADS = 32 * WARPS, PIECES = DEPTH / 8, RUN = 2 * Tile::TILES;
 
 struct Shared {
-  Words4 x[2][COLUMNS][PIECES];  // Odd columns swap their 64-byte halves, to spread reads over the banks.
+  Words4 x[2][DEPTH / 64][COLUMNS][8];
   Tile::Shared slabs[WARPS];
   u32 x_row[TOKENS], out_row[TOKENS];
 };
 static_assert(sizeof(Shared) <= SHARED, "the planner reserves too little shared memory");
 
-// Multiply only the quarters of the tile that hold rows: most experts fill a part of it.
-template <int QUARTERS, class B, class Sums>
-DEVICE void multiply_used(int columns, const Tile::Shared& slab, B b, Sums& sums) {
-  if constexpr (QUARTERS > 1) {
-    if (columns <= (QUARTERS - 1) * COLUMNS / 4) return multiply_used<QUARTERS - 1>(columns, slab, b, sums);
+// Where a column keeps each 16-byte piece, so that reads spread over the banks.
+DEVICE u32 swizzle(u32 piece, u32 column) { return piece ^ (HOPPER ? column % 8 : column % 2 * 4); }
+static_assert(THREADS / PIECES % 8 == 0, "each thread's columns must share a swizzle");
+
+// Call `body` with the number of 8-column runs to multiply, in quarters of the tile: most experts fill only a part.
+template <int USED> struct Runs {
+  static constexpr int value = USED;
+};
+template <int USED, class Body> DEVICE void with_used_runs(int columns, Body body) {
+  constexpr int FEWER = USED - most(COLUMNS / 32, 2);
+  if constexpr (FEWER > 0) {
+    if (columns <= 8 * FEWER) return with_used_runs<FEWER>(columns, body);
   }
-  Tile::multiply<QUARTERS * COLUMNS / 32>(slab, b, sums);
+  body(Runs<USED>{});
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
@@ -64,31 +71,41 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
     return;
   }
 
-  const auto stage = [&](u32 at) {
-    const u32 piece = threadIdx.x % PIECES, first = threadIdx.x / PIECES;
-    const bool inside = !Tile::RAGGED || at + 8 * piece < K;
-    const X* from = x + (inside ? at + 8 * piece : 0) + first % COLUMNS_PER_ROW * K;
-    Words4* to = &shared.x[at / DEPTH % 2][first][piece ^ first % 2 * 4];
-    UNROLL for (int c = 0; c < COLUMNS; c += THREADS / PIECES) {
-      const u32 x_row = shared.x_row[first / COLUMNS_PER_ROW + c / COLUMNS_PER_ROW];
-      if (int(first) < columns - c) copy_async(to + c * PIECES, from + u64(x_row) * (COLUMNS_PER_ROW * K), inside);
-    }
-  };
-
   float sums[Tile::TILES][COLUMNS / 8][4] = {};
-  stage(0);
-  _Pragma("unroll 1") for (u32 at = 0; at < K; at += DEPTH) {
-    tile.commit(shared.slabs[warp]);
-    wait_for_copies();
-    __syncthreads();
-    if (at + DEPTH < K) {
-      tile.fetch(w, rows, at + DEPTH);
-      stage(at + DEPTH);
+  with_used_runs<COLUMNS / 8>(columns, [&](auto used) {
+    // Columns past the last repeat it, so that no copy needs a branch.
+    constexpr u32 STRIDE = THREADS / PIECES, COPIES = ceil_div(u32(8 * decltype(used)::value), STRIDE);
+    const u32 piece = threadIdx.x % PIECES, first = threadIdx.x / PIECES;
+    u32 x_rows[COPIES];
+    UNROLL for (u32 i = 0; i < COPIES; ++i) {
+      x_rows[i] = shared.x_row[least((first + i * STRIDE) / COLUMNS_PER_ROW, tokens - 1u)];
     }
-    const auto& staged = shared.x[at / DEPTH % 2];
-    const auto b = [&](int j, int chunk) { return staged[8 * j + g][(4 * chunk ^ g % 2 * 4) + t]; };
-    if (rows > 0) multiply_used<4>(columns, shared.slabs[warp], b, sums);
-  }
+    const auto stage = [&](u32 at) {
+      const bool inside = !Tile::RAGGED || at + 8 * piece < K;
+      const X* from = x + ((inside ? at + 8 * piece : 0) + first % COLUMNS_PER_ROW * K);
+      Words4* to = &shared.x[at / DEPTH % 2][piece / 8][first][swizzle(piece % 8, first)];
+      UNROLL for (u32 i = 0; i < COPIES; ++i) {
+        copy_async(to + 8 * STRIDE * i, row_address(from, x_rows[i], sizeof(X) * COLUMNS_PER_ROW * K), inside);
+      }
+    };
+    stage(0);
+    _Pragma("unroll 1") for (u32 at = 0; at < K; at += DEPTH) {
+      tile.commit(shared.slabs[warp]);
+      wait_for_copies();
+      __syncthreads();
+      if (at + DEPTH < K) {
+        tile.fetch(w, rows, at + DEPTH);
+        stage(at + DEPTH);
+      }
+      const auto& staged = shared.x[at / DEPTH % 2];
+      if constexpr (HOPPER) {
+        Tile::multiply_wide<decltype(used)::value>(shared.slabs[warp], staged, sums);
+      } else if (rows > 0) {
+        const auto b = [&](int j, int chunk) { return staged[chunk / 2][8 * j + g][swizzle(chunk % 2 * 4, g) + t]; };
+        Tile::multiply<decltype(used)::value>(shared.slabs[warp], b, sums);
+      }
+    }
+  });
 
   const int first = Tile::row_of(0, 0);
   if (first >= rows) return;

@@ -1,7 +1,7 @@
 // Every piece of inline PTX, with its form for sm_75. tests/emulator/ has a twin of this file for the CPU.
 #include "scalars.cuh"
 
-extern __shared__ Words4 dynamic_shared[];
+extern __shared__ __align__(1024) Words4 dynamic_shared[];
 DEVICE u8* shared_bytes() { return reinterpret_cast<u8*>(dynamic_shared); }
 
 DEVICE float f16_to_float(u16 bits) {
@@ -84,6 +84,12 @@ template <int N> DEVICE Vector<u32, N> load_once(const void* from) {
   return v;
 }
 
+// base + row * pitch in one instruction. Left to itself, the compiler hoists the product into two more registers.
+DEVICE const void* row_address(const void* base, u32 row, u32 pitch) {
+  asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(base) : "r"(row), "r"(pitch));
+  return base;
+}
+
 // Start a copy of 16 aligned bytes into shared memory, or of zeros if `valid` is false.
 DEVICE void copy_async(Words4* to, const void* from, bool valid) {
 #if __CUDA_ARCH__ >= 800
@@ -98,4 +104,54 @@ DEVICE void wait_for_copies() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_all;" ::: "memory");
 #endif
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");  // wide_mma reads through another proxy.
+#endif
+}
+
+// Hopper only: d (64 x 8 USED) = a (64x16) * b, plus d if `add`. Four warps call it, each with 16 rows as for `mma`.
+// It runs in the background: put calls between `wide_begin` and `wide_end`, and read d only after `wide_ready`.
+//
+// b points into a tile of shared memory that is aligned to 1,024 bytes. It has 128 bytes per column, and column c
+// keeps its 16-byte piece p at p ^ c % 8.
+template <class H, int USED, int ALL>
+DEVICE void wide_mma(float (&d)[ALL][4], const u32 (&a)[4], const Words4* b, bool add) {
+  const u64 layout = 1ull << 62 | 64ull << 32 | 1 << 16;  // 128-byte swizzle; 64 x 16 bytes between runs of 8 columns.
+  const u64 descriptor = layout | u32(__cvta_generic_to_shared(b)) >> 4;
+#define D1(j) "+f"(d[j][0]), "+f"(d[j][1]), "+f"(d[j][2]), "+f"(d[j][3])
+#define D2(j) D1(j), D1(j + 1)
+#define D4(j) D2(j), D2(j + 2)
+#define R8 "%0,%1,%2,%3,%4,%5,%6,%7"
+#define R16 R8 ",%8,%9,%10,%11,%12,%13,%14,%15"
+#define R24 R16 ",%16,%17,%18,%19,%20,%21,%22,%23"
+#define R32 R24 ",%24,%25,%26,%27,%28,%29,%30,%31"
+#define R48 R32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
+#define R64 R48 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define TYPED(type, n, sums, operands, flag, ...)                                                                  \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, " flag ", 0; wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type \
+               "." type " {" sums "}, " operands ", p, 1, 1, 0; }"                                                 \
+               : __VA_ARGS__                                                                                       \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor), "r"(int(add)))
+#define WIDE(n, ...)                                                     \
+  if constexpr (8 * USED == n && same<H, f16>) TYPED("f16", n, __VA_ARGS__); \
+  if constexpr (8 * USED == n && same<H, bf16>) TYPED("bf16", n, __VA_ARGS__)
+  static_assert(USED % 2 == 0 && (USED <= 8 || USED % 4 == 0) && USED <= 16);
+  WIDE(16, R8, "{%8,%9,%10,%11}, %12", "%13", D2(0));
+  WIDE(32, R16, "{%16,%17,%18,%19}, %20", "%21", D4(0));
+  WIDE(48, R24, "{%24,%25,%26,%27}, %28", "%29", D4(0), D2(4));
+  WIDE(64, R32, "{%32,%33,%34,%35}, %36", "%37", D4(0), D4(4));
+  WIDE(96, R48, "{%48,%49,%50,%51}, %52", "%53", D4(0), D4(4), D4(8));
+  WIDE(128, R64, "{%64,%65,%66,%67}, %68", "%69", D4(0), D4(4), D4(8), D4(12));
+}
+
+template <int = 0> DEVICE void wide_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+// Close a batch, and wait until at most PENDING batches still run.
+template <int PENDING> DEVICE void wide_end() {
+  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+// Keep the compiler from reading d before the wait.
+template <int USED, int ALL> DEVICE void wide_ready(float (&d)[ALL][4]) {
+  UNROLL for (int j = 0; j < USED; ++j) asm volatile("" : D1(j)::"memory");
 }

@@ -79,47 +79,89 @@ template <class F, class H, int ROWS, int DEPTH, int K, bool PRECISE> struct Sla
     __syncwarp();
   }
 
+  // The MMA's A operands for a run of codes that share their scales: two for each chunk of 32.
+  struct Fragments {
+    u32 a[TILES][2 * CHUNKS][4];
+    Vector<u32, 2> scale_bias[TILES][2];
+
+    // IN_ORDER gives the MMA's own order along K, for activations that are not read lane by lane.
+    template <bool IN_ORDER> DEVICE void decode(const Shared& shared, int first, int c) {
+      const u32 g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+      UNROLL for (int r = 0; r < 2 * TILES; ++r) {
+        const u32* words = shared.codes[8 * r + g] + (first + c) * F::BITS;
+        u32 pairs[4];
+        F::template codes<H>(IN_ORDER ? read_across_units<F::BITS>(words, t) : read_unit<F::BITS>(words, t), pairs);
+        UNROLL for (int i = 0; i < 4; ++i) {
+          const u32 code = 32 * first + (F::GROUP < 32 ? 8 * (IN_ORDER ? i : t) : 0);
+          const auto group = scale_bias[r / 2][r % 2] = shared.scale_bias[code / F::GROUP][8 * r + g];
+          a[r / 2][2 * c + i / 2][2 * (i % 2) + r % 2] =
+              FOLDED ? pair_fma<H>(pairs[i], group.at[0], group.at[1]) : pairs[i];
+        }
+      }
+    }
+
+    // Add one tile's PRECISE `part`. `x_sum` is the activations' product with ONES, which the bias multiplies.
+    DEVICE void scale(int tile, const float (&part)[4], const float (&x_sum)[4], float (&sums)[4]) const {
+      UNROLL for (int i = 0; i < 4; ++i) {
+        const auto group = scale_bias[tile][i / 2];
+        sums[i] = fmaf(part[i], FOLDED ? 1.0f : __uint_as_float(group.at[0]), sums[i]);
+        if constexpr (SUMS_X) sums[i] = fmaf(x_sum[i % 2], __uint_as_float(group.at[1]), sums[i]);
+      }
+    }
+  };
+  static constexpr bool SUMS_X = !FOLDED && F::BIASED;
+  static constexpr u32 ONES = pair_of_power<H>(0);
+
   // Add the committed slab's product with the first USED x 8 columns. `x(j, chunk)` gives this lane's eight
   // activations: column 8j + g, from 32 * chunk + 8t. The lane's sums are those of columns 8j + 2t and 8j + 2t + 1.
   template <int USED, int ALL, class X>
   static DEVICE void multiply(const Shared& shared, X x, float (&sums)[TILES][ALL][4]) {
-    const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+    const u32 ones[4] = {ONES, ONES, ONES, ONES};
     UNROLL for (int first = 0; first < DEPTH / 32; first += CHUNKS) {
-      u32 a[TILES][2 * CHUNKS][4];
-      Vector<u32, 2> scale_bias[TILES][2];
-      UNROLL for (int r = 0; r < 2 * TILES; ++r) {
-        const auto group = shared.scale_bias[(32 * first + (F::GROUP < 32 ? 8 * t : 0)) / F::GROUP][8 * r + g];
-        scale_bias[r / 2][r % 2] = group;
-        UNROLL for (int c = 0; c < CHUNKS; ++c) {
-          u32 pairs[4];
-          F::template codes<H>(read_unit<F::BITS>(shared.codes[8 * r + g] + (first + c) * F::BITS, t), pairs);
-          UNROLL for (int i = 0; i < 4; ++i) {
-            a[r / 2][2 * c + i / 2][2 * (i % 2) + r % 2] =
-                FOLDED ? pair_fma<H>(pairs[i], group.at[0], group.at[1]) : pairs[i];
-          }
-        }
-      }
+      Fragments w;
+      UNROLL for (int c = 0; c < CHUNKS; ++c) w.template decode<false>(shared, first, c);
       UNROLL for (int j = 0; j < USED; ++j) {
-        constexpr u32 ONE = pair_of_power<H>(0);
-        const u32 ones[4] = {ONE, ONE, ONE, ONE};
         float part[TILES][4] = {}, x_sum[4] = {};
         UNROLL for (int c = 0; c < CHUNKS; ++c) {
           const Words4 b = x(j, first + c);
           UNROLL for (int h = 0; h < 2; ++h) {
             UNROLL for (int tile = 0; tile < TILES; ++tile) {
-              mma<H>(PRECISE ? part[tile] : sums[tile][j], a[tile][2 * c + h], b.at[2 * h], b.at[2 * h + 1]);
+              mma<H>(PRECISE ? part[tile] : sums[tile][j], w.a[tile][2 * c + h], b.at[2 * h], b.at[2 * h + 1]);
             }
-            if constexpr (!FOLDED && F::BIASED) mma<H>(x_sum, ones, b.at[2 * h], b.at[2 * h + 1]);
+            if constexpr (SUMS_X) mma<H>(x_sum, ones, b.at[2 * h], b.at[2 * h + 1]);
           }
         }
-        if constexpr (PRECISE) {
-          UNROLL for (int i = 0; i < 4 * TILES; ++i) {
-            float& sum = sums[i / 4][j][i % 4];
-            const auto group = scale_bias[i / 4][i % 4 / 2];
-            sum = fmaf(part[i / 4][i % 4], FOLDED ? 1.0f : __uint_as_float(group.at[0]), sum);
-            if constexpr (!FOLDED && F::BIASED) sum = fmaf(x_sum[i % 2], __uint_as_float(group.at[1]), sum);
+        UNROLL for (int tile = 0; tile < TILES * PRECISE; ++tile) w.scale(tile, part[tile], x_sum, sums[tile][j]);
+      }
+    }
+  }
+
+  // The same on Hopper, for four warps at once. The tensor cores read x from shared memory themselves, and work
+  // while the next chunk is decoded. `x` has one tile for each 64 of K, laid out as `wide_mma` needs.
+  template <int USED, int ALL>
+  static DEVICE void multiply_wide(const Shared& shared, const Words4 (*x)[8 * ALL][8], float (&sums)[TILES][ALL][4]) {
+    const u32 ones[4] = {ONES, ONES, ONES, ONES};
+    UNROLL for (int first = 0; first < DEPTH / 32; first += CHUNKS) {
+      Fragments w;
+      float part[TILES][ALL][4], x_sum[ALL][4];
+      UNROLL for (int c = 0; c < CHUNKS; ++c) {
+        w.template decode<true>(shared, first, c);
+        wide_begin();
+        UNROLL for (int h = 2 * c; h < 2 * c + 2; ++h) {
+          const Words4* b = &x[(2 * first + h) / 4][0][(2 * first + h) % 4 * 2];
+          UNROLL for (int tile = 0; tile < TILES; ++tile) {
+            wide_mma<H, USED>(PRECISE ? part[tile] : sums[tile], w.a[tile][h], b, !PRECISE || h);
           }
+          if constexpr (SUMS_X) wide_mma<H, USED>(x_sum, ones, b, h);
         }
+        wide_end<1>();
+      }
+      if (!PRECISE && first + CHUNKS < DEPTH / 32) continue;
+      wide_end<0>();
+      if constexpr (SUMS_X) wide_ready<USED>(x_sum);
+      UNROLL for (int tile = 0; tile < TILES; ++tile) {
+        wide_ready<USED>(PRECISE ? part[tile] : sums[tile]);
+        UNROLL for (int j = 0; j < USED * PRECISE; ++j) w.scale(tile, part[tile][j], x_sum[j], sums[tile][j]);
       }
     }
   }

@@ -5,8 +5,7 @@ from typing import Any
 
 import mlx.core as mx
 
-# Before 0.31, mx.jvp also walks into a custom function's body.
-_WALKS_INSIDE = mx.__version__.startswith("0.30")
+OLD_MLX = mx.__version__.startswith("0.30")
 
 
 def differentiable(
@@ -23,7 +22,8 @@ def differentiable(
     def detached(*arguments: mx.array | None) -> mx.array:
         return forward(*(each if each is None else mx.stop_gradient(each) for each in arguments))
 
-    function = mx.custom_function(detached if _WALKS_INSIDE else forward)
+    # Before 0.31, mx.jvp also walks into a custom function's body.
+    function = mx.custom_function(detached if OLD_MLX else forward)
 
     @function.vjp
     def _(arguments: Sequence[Any], cotangent: mx.array, _output: mx.array) -> list[mx.array]:

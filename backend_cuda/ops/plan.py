@@ -42,6 +42,7 @@ class Plan:
     ways: int = 1
     precise: bool = True
     routed: bool = False
+    hopper: bool = False
 
     @property
     def tokens(self) -> int:
@@ -103,9 +104,10 @@ def _may_round_weights(problem: Problem) -> bool:
 
 
 def _matmul(columns: int, terms: int, precise: bool, gpu: Gpu) -> Plan:
-    roomy = gpu.shared_bytes > 128 * 1024
-    tile = 32 if columns <= 32 else 64 if columns <= 64 or gpu.arch < 80 else 128
-    return Plan("matmul", terms, tile, warps=4, rows=32, depth=128 if roomy else 64, blocks=2, precise=precise)
+    # Precise tiles hold a second set of sums, and sm_75 has little shared memory.
+    tile = 32 if columns <= 32 else 64 if columns <= 64 or precise or gpu.arch < 80 else 128
+    depth, hopper = 128 if gpu.shared_bytes > 128 * 1024 else 64, gpu.arch == 90 and not gpu.ptx
+    return Plan("matmul", terms, tile, warps=4, rows=32, depth=depth, blocks=2, precise=precise, hopper=hopper)
 
 
 def _matvec(problem: Problem, columns: int, terms: int, gpu: Gpu) -> Plan:

@@ -12,6 +12,7 @@ from backend_cuda.ops.dequantize import Packed, expand
 from backend_cuda.ops.formats import cast
 from backend_cuda.ops.layout import Layout
 from backend_cuda.ops.plan import Plan, shared_bytes
+from backend_cuda.ops.rows import copy_rows
 from backend_cuda.runtime.device import Stream
 from backend_cuda.runtime.launch import Kernel, ceil_div, grid, kernel
 from backend_cuda.runtime.probe import Gpu
@@ -97,6 +98,7 @@ class Product:
             WHOLE_RUNS=plan.kernel == "matmul" and problem.n % 8 == 0,
             BLOCKS=plan.blocks,
             PRECISE=plan.precise,
+            HOPPER=plan.hopper,
             SHARED=shared_bytes(plan, problem.format),
         )
 
@@ -123,7 +125,8 @@ class Product:
         self, x: mx.array, w: mx.array, scales: mx.array, biases: mx.array | None, stream: Stream
     ) -> mx.array:
         problem = self.layout.problem
-        x = cast(x, problem.out_dtype, stream)
+        # cuBLAS fails on a view at an odd offset, and only a kernel can see an array's offset.
+        x = copy_rows(x, self.gpu, stream) if x.dtype == problem.out_dtype else cast(x, problem.out_dtype, stream)
         # Cut along the output, in whole groups and tiles.
         step = max(SCRATCH_BYTES // (problem.matrices * problem.k * x.itemsize) // 128, 1) * 128
 

@@ -45,7 +45,7 @@ static Fiber fibers[1024], *current;
 static Barrier block, warps[32];
 static jmp_buf scheduler;
 static void (*body)();
-alignas(16) static unsigned char shared[SHARED_LIMIT], slots[32][2][32][SLOT];
+alignas(1024) static unsigned char shared[SHARED_LIMIT], slots[32][2][32][SLOT];
 
 static void pause() {
   if (!_setjmp(current->resume)) _longjmp(scheduler, 1);

@@ -41,5 +41,21 @@ template <class H> void mma(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
 }
 
 template <int N> Vector<u32, N> load_once(const void* from) { return *static_cast<const Vector<u32, N>*>(from); }
+inline const void* row_address(const void* base, u32 row, u32 pitch) { return (const u8*)base + u64(row) * pitch; }
 inline void copy_async(Words4* to, const void* from, bool valid) { *to = valid ? load_once<4>(from) : Words4{}; }
 inline void wait_for_copies() {}
+
+template <class H, int USED, int ALL> void wide_mma(float (&d)[ALL][4], const u32 (&a)[4], const Words4* b, bool add) {
+  const int g = emulator::thread() % 32 / 4, t = emulator::thread() % 4;
+  for (int j = 0; j < USED; ++j) {
+    const auto piece = [&](int i) {
+      const u64 address = reinterpret_cast<u64>(b + 8 * (8 * j + g) + i);
+      return reinterpret_cast<const u32*>(address ^ (address >> 7 & 7) << 4)[t];
+    };
+    if (!add) memset(d[j], 0, sizeof d[j]);
+    mma<H>(d[j], a, piece(0), piece(1));
+  }
+}
+inline void wide_begin() {}
+template <int> void wide_end() {}
+template <int, class D> void wide_ready(D&) {}

@@ -53,9 +53,13 @@ def test_mlx_lm_gets_it_and_agrees_with_its_own_loop(backend):
     arrays = operands(2, 9, 1, 2, 32, 16, False, mx.float32)[:5]
     ours = theirs.gated_delta_ops(*arrays)
     assert backend_cuda.stats()["reference" if backend == "reference" else "kernels"] == {"gated_delta": 1}
-    with mx.stream(mx.cpu):
-        for mine, stock in zip(ours, theirs.gated_delta_ops.__wrapped__(*arrays), strict=True):
-            assert_accurate(mine, exact(stock))
+    mx.disable_compile()  # Compiling this loop would take longer than all the other tests.
+    try:
+        expected = [exact(each) for each in theirs.gated_delta_ops.__wrapped__(*arrays)]
+    finally:
+        mx.enable_compile()
+    for mine, stock in zip(ours, expected, strict=True):
+        assert_accurate(mine, stock)
 
 
 def test_derivatives(gpu):

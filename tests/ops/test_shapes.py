@@ -107,7 +107,7 @@ def test_scratch_is_cut_into_parts(kernels, monkeypatch, transpose):
         pytest.skip("sm_75 multiplies bf16 without scratch")
     monkeypatch.setattr(product, "SCRATCH_BYTES", 1)
     check(normal((260, 64)), weights((320, 64) if transpose else (64, 320)), transpose)
-    assert backend_cuda.stats()["kernels"] == {"dequantize": 3}
+    assert backend_cuda.stats()["kernels"] == {"rows": 1, "dequantize": 3}
 
 
 @pytest.mark.parametrize("transpose", [True, False])
