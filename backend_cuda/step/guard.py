@@ -1,0 +1,147 @@
+"""Notice any change to the Python objects that a trace depended on.
+
+A guard walks everything reachable from its roots once: attributes, containers, closures, classes, and the globals that
+their code names. Checking it compares the addresses of what all those objects refer to, which takes a few calls into C.
+"""
+
+import ctypes
+import dis
+import gc
+import sys
+import weakref
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import lru_cache
+from types import CodeType, FrameType, FunctionType, ModuleType
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from backend_cuda.step.placeholders import LOCK
+
+_OPAQUE_CODE = sys.stdlib_module_names | {"numpy", "backend_cuda", "edge0_cuda_shims"}
+"""Packages whose classes and functions nobody edits, and whose globals change for reasons of their own."""
+_OPAQUE_OBJECTS = ("logging", "threading", "_thread", "concurrent", "asyncio", "queue", "_io", "weakref", "typing")
+_IGNORED = ("_no_grad", "__init__", "__annotations__", "__dataclass_fields__", "_abc_impl")
+_LARGEST_NUMPY = 1 << 16
+_LIST_ITEMS = list.__basicsize__ - 2 * ctypes.sizeof(ctypes.c_void_p)
+
+_arrays: dict[int, set[int]] = {}
+"""The ids of the arrays behind each guard that still holds, by the guard's id."""
+
+
+def written(array: mx.array) -> None:
+    """Report that an array is about to change in place, which its identity would not show."""
+    for key, ids in list(_arrays.items()):
+        if id(array) in ids:
+            _arrays.pop(key, None)
+
+
+def break_all() -> None:
+    """Report that writes will go unreported."""
+    _arrays.clear()
+
+
+class Guard:
+    """The state of everything behind ``roots``, less the attributes named in ``ignore``. It keeps no root alive."""
+
+    def __init__(self, roots: Sequence[Any], ignore: Collection[str] = ()) -> None:
+        self._ignore = frozenset(ignore)
+        self._objects: list[Any] = []
+        self._named: dict[tuple[int, str], dict[str, Any]] = {}
+        self._numpy: list[tuple[np.ndarray, bytes]] = []
+        _arrays[id(self)] = self._ids = set[int]()
+        weakref.finalize(self, _arrays.pop, id(self), None)
+        with LOCK:
+            seen, stack = dict[int, Any](), list(roots)
+            while stack:
+                if id(item := stack.pop()) not in seen:
+                    seen[id(item)] = item
+                    stack.extend(self._visit(item))
+            self._objects = [each for each in self._objects if not any(each is root for root in roots)]
+            self._spaces, self._names = list(self._named.values()), [name for _, name in self._named]
+            self._before = self._referents(roots)  # Kept, so that no address is reused.
+            self._addresses = _addresses(self._before)
+
+    def holds(self, roots: Sequence[Any]) -> bool:
+        """Say whether nothing has changed."""
+        if id(self) not in _arrays or any(array.tobytes() != before for array, before in self._numpy):
+            return False
+        if _addresses(self._referents(roots)) == self._addresses:
+            return True
+        with LOCK:  # Another thread's trace may have had MLX's functions swapped.
+            return _addresses(self._referents(roots)) == self._addresses
+
+    def _referents(self, roots: Sequence[Any]) -> list[Any]:
+        found = gc.get_referents(*self._objects)
+        found += gc.get_referents(*roots)
+        found += map(dict.get, self._spaces, self._names)
+        return found
+
+    def _visit(self, item: Any) -> Iterable[Any]:
+        """Watch one object, and return those that it leads to."""
+        kind = type(item)
+        if kind is mx.array:
+            self._ids.add(id(item))
+        elif kind is np.ndarray and item.nbytes <= _LARGEST_NUMPY:
+            self._numpy.append((item, item.tobytes()))
+        elif kind is FunctionType:
+            return self._visit_function(item)
+        elif issubclass(kind, type):
+            return () if _package(item.__module__) in _OPAQUE_CODE else [*gc.get_referents(vars(item)), *item.__bases__]
+        elif kind is dict and not self._ignore.isdisjoint(item):
+            return self._watch(item, item.keys() - self._ignore)
+        elif kind is dict:
+            self._objects.append(item)
+            return [value for key, value in item.items() if type(key) is not str or key not in _IGNORED]
+        elif not (issubclass(kind, ModuleType | CodeType | FrameType) or _is_opaque(kind.__module__)):
+            own = getattr(item, "__dict__", None)  # Python may make it only now.
+            found = gc.get_referents(item)
+            if issubclass(kind, dict) and not self._ignore.isdisjoint(item):
+                return [own, kind, *self._watch(item, item.keys() - self._ignore)]
+            if found and kind is not tuple:
+                self._objects.append(item)
+            return [own, *found]
+        return ()
+
+    def _visit_function(self, function: FunctionType) -> Iterator[Any]:
+        if _package(function.__globals__.get("__name__")) in _OPAQUE_CODE:
+            yield getattr(function, "__wrapped__", None)
+            return
+        yield from (function.__closure__, function.__defaults__, function.__kwdefaults__)
+        globals_, attributes = _names(function.__code__)
+        values, modules = self._watch(function.__globals__, globals_), set()
+        while values:
+            yield (value := values.pop())
+            if isinstance(value, ModuleType) and value not in modules and _package(value.__name__) not in _OPAQUE_CODE:
+                modules.add(value)
+                values += self._watch(vars(value), attributes & vars(value).keys())
+
+    def _watch(self, space: dict[str, Any], names: Iterable[str]) -> list[Any]:
+        """Watch some entries of a dictionary, and return their values."""
+        names = [name for name in names if name not in self._ignore]
+        self._named.update(((id(space), name), space) for name in names)
+        return [dict.get(space, name) for name in names if name not in _IGNORED]
+
+
+def _package(module: Any) -> str:
+    return str(module).partition(".")[0]
+
+
+@lru_cache(256)
+def _is_opaque(module: Any) -> bool:
+    return _package(module) in _OPAQUE_OBJECTS or str(module).startswith(f"{__package__}.")
+
+
+@lru_cache(4096)
+def _names(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
+    """Return the globals that a function's code loads, and every name in it."""
+    loaded = {each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"}
+    inner = [_names(each) for each in code.co_consts if isinstance(each, CodeType)]
+    return frozenset(loaded).union(*(a for a, _ in inner)), frozenset(code.co_names).union(*(b for _, b in inner))
+
+
+def _addresses(items: list[Any]) -> bytes:
+    """Return a list's own array of pointers. ``==`` would compare values, and ``is`` in a loop is five times slower."""
+    start = ctypes.c_void_p.from_address(id(items) + _LIST_ITEMS).value
+    return ctypes.string_at(start, len(items) * ctypes.sizeof(ctypes.c_void_p)) if start else b""

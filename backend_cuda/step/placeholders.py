@@ -1,0 +1,265 @@
+"""What MLX's big ops mean during a trace.
+
+The quantized ops, attention and the delta rule stay whole: each leaves a tagged ``Depends`` in MLX's graph. Norms and
+RoPE are spelled out in float32, so that the graph is the same on every device.
+"""
+
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from math import prod
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from backend_cuda.ops import gated_delta
+from backend_cuda.ops.formats import NVFP4_RANGE, Format, cast, format_of
+from backend_cuda.runtime import stock
+from backend_cuda.step import buffers, rows
+from backend_cuda.step.graph import Unsupported
+
+LOCK = threading.RLock()
+"""Held while MLX's functions are swapped."""
+
+Tag = tuple[str, dict[str, Any]]
+
+
+class _Recording(threading.local):
+    marker: mx.array | None = None
+    tags: list[Tag]
+
+
+_recording = _Recording()
+
+
+@contextmanager
+def recording(marker: mx.array, tags: list[Tag]) -> Iterator[None]:
+    """Swap the functions in, for this thread alone.
+
+    A placeholder is ``Depends(zeros, marker, index into tags, *operands)``. The marker is a traced input, so a
+    placeholder cannot be evaluated.
+    """
+    with LOCK, buffers.raising(), ExitStack() as stack:
+        functions = [(owner, name, _either(new, getattr(owner, name))) for owner, name, new in _swaps()]
+        for owner, name, new in (*functions, *((mx.array, *item) for item in rows.HIDING.items())):
+            stack.callback(setattr, owner, name, vars(owner)[name])
+            setattr(owner, name, new)
+        _recording.marker, _recording.tags = marker, tags
+        stack.callback(setattr, _recording, "marker", None)
+        yield
+
+
+def _either(placeholder: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+    def function(*args: Any, **kwargs: Any) -> Any:
+        if _recording.marker is None:
+            return original(*args, **kwargs)
+        kwargs.pop("stream", None)
+        return placeholder(*args, **kwargs)
+
+    return function
+
+
+def _swaps() -> Iterator[tuple[Any, str, Callable[..., Any]]]:
+    yield mx, "quantized_matmul", _quantized_matmul
+    yield mx, "gather_qmm", _gather_qmm
+    yield mx, "dequantize", _dequantize
+    yield mx, "contiguous", lambda x, *_, **__: mx.stop_gradient(x)
+    yield mx.fast, "rms_norm", _rms_norm
+    yield mx.fast, "layer_norm", _layer_norm
+    yield mx.fast, "rope", _rope
+    yield mx.fast, "scaled_dot_product_attention", _attention
+    yield gated_delta, "gated_delta", _gated_delta
+    if switch_layers := sys.modules.get("mlx_lm.models.switch_layers"):
+        yield switch_layers, "_gather_sort", _unsorted
+
+
+def _emit(
+    op: str, operands: Sequence[mx.array | None], shape: Sequence[int], dtype: mx.Dtype, **attrs: Any
+) -> mx.array:
+    _recording.tags.append((op, attrs))
+    head = [_recording.marker, mx.array(len(_recording.tags) - 1)]
+    return mx.depends(mx.broadcast_to(mx.array(0, dtype), shape), head + [x for x in operands if x is not None])
+
+
+def cache_write(buffer: mx.array, row: mx.array, position: mx.array) -> mx.array:
+    batch, heads, _, width = shape = rows.true_shape(buffer)
+    if row.shape != (batch, heads, 1, width):
+        raise Unsupported("a cache update that is not one token")
+    return _emit("cache_write", (buffer, row.astype(buffer.dtype), position), shape, buffer.dtype)
+
+
+def _stored(format: Format, operands: Sequence[Any], stacked: bool) -> list[mx.array]:
+    """Return packed weights, scales and biases as evaluated matrices, or stacks of them."""
+    w, scales, biases = operands
+    arrays = [w, scales] if biases is None else [w, cast(scales, format.scale_dtype), cast(biases, format.scale_dtype)]
+    if stacked and w.ndim != 3:
+        arrays = [each.reshape(-1, *each.shape[-2:]) for each in arrays]
+    try:
+        mx.eval(arrays)
+    except ValueError:
+        raise Unsupported("a quantized product whose weights change at each step") from None
+    return arrays
+
+
+def _quantized_matmul(
+    x: mx.array,
+    w: mx.array,
+    scales: mx.array,
+    biases: mx.array | None = None,
+    transpose: bool = True,
+    group_size: int | None = None,
+    bits: int | None = None,
+    mode: str = "affine",
+) -> mx.array:
+    if w.ndim > 2:
+        return _gather_qmm(x, w, scales, biases, None, None, transpose, group_size, bits, mode)
+    flat = x.reshape(-1, x.shape[-1])
+    if not transpose:
+        return _gather_qmm(flat, w, scales, biases, None, None, False, group_size, bits, mode).reshape(
+            *x.shape[:-1], -1
+        )
+    out = stock.quantized_matmul(flat, w, scales, biases, True, group_size, bits, mode)
+    format = format_of("quantized_matmul", w, scales, biases, group_size, bits, mode)
+    operands = (flat, *_stored(format, (w, scales, biases), stacked=False))
+    return _emit("qmm", operands, out.shape, out.dtype, format=format).reshape(*x.shape[:-1], -1)
+
+
+def _gather_qmm(
+    x: mx.array,
+    w: mx.array,
+    scales: mx.array,
+    biases: mx.array | None = None,
+    lhs_indices: mx.array | None = None,
+    rhs_indices: mx.array | None = None,
+    transpose: bool = True,
+    group_size: int | None = None,
+    bits: int | None = None,
+    mode: str = "affine",
+    global_scale: mx.array | None = None,
+    sorted_indices: bool = False,
+) -> mx.array:
+    out = stock.gather_qmm(x, w, scales, biases, lhs_indices, rhs_indices, transpose, group_size, bits, mode)
+    format = format_of("gather_qmm", w, scales, biases, group_size, bits, mode)
+    batch, matrix, count = out.shape[:-2], x.shape[-2:], prod(w.shape[:-2])
+    if lhs_indices is not None:
+        x = x.reshape(-1, *matrix)[lhs_indices]
+    x = mx.broadcast_to(x, batch + matrix).reshape(-1, *matrix)
+    rhs = mx.arange(count).reshape(w.shape[:-2]) if rhs_indices is None else rhs_indices.astype(mx.uint32)
+    rhs = mx.broadcast_to(rhs, batch).reshape(-1)
+    operands = (x, rhs, *_stored(format, (w, scales, biases), stacked=True))
+    dtype = out.dtype if global_scale is None else mx.float32
+    y = _emit("gather_qmm", operands, (len(x), *out.shape[-2:]), dtype, format=format, transpose=bool(transpose))
+    if global_scale is not None:
+        y = y * (global_scale.reshape(-1, 1, 1)[rhs] / NVFP4_RANGE)
+    return y.astype(out.dtype).reshape(out.shape)
+
+
+def _unsorted(x: mx.array, indices: mx.array) -> tuple[mx.array, mx.array, mx.array]:
+    """mlx-lm sorts rows by expert only to help Metal's kernel."""
+    return mx.repeat(x.flatten(0, -3), indices.shape[-1], axis=0), indices.flatten(), mx.arange(indices.size)
+
+
+def _dequantize(
+    w: mx.array,
+    scales: mx.array,
+    biases: mx.array | None = None,
+    group_size: int | None = None,
+    bits: int | None = None,
+    mode: str = "affine",
+    *later: Any,
+    **named: Any,
+) -> mx.array:
+    if any(isinstance(each, mx.array) for each in (*later, *named.values())):
+        raise Unsupported("dequantize with a global scale")
+    out = stock.dequantize(w, scales, biases, group_size, bits, mode, *later, **named)
+    format = format_of("dequantize", w, scales, biases, group_size, bits, mode)
+    operands = (w, cast(scales, format.scale_dtype), cast(biases, format.scale_dtype))
+    return _emit("dequantize", operands, out.shape, out.dtype, format=format)
+
+
+def _promoted(*arrays: mx.array | None) -> mx.Dtype:
+    dtypes = {each.dtype for each in arrays if each is not None}
+    return dtypes.pop() if len(dtypes) == 1 else mx.stack([mx.array(0, dtype) for dtype in dtypes]).dtype
+
+
+def _scaled(x: mx.array, normal: mx.array, weight: mx.array | None, bias: mx.array | None, eps: float) -> mx.array:
+    """Finish a norm, rounding before the weight is applied, as MLX does."""
+    dtype = _promoted(x, weight, bias)
+    normal = (normal * mx.rsqrt(mx.square(normal).sum(-1, keepdims=True) * (1 / x.shape[-1]) + eps)).astype(dtype)
+    normal = normal if weight is None else normal * weight
+    return normal if bias is None else normal + bias
+
+
+def _rms_norm(x: mx.array, weight: mx.array | None, eps: float) -> mx.array:
+    return _scaled(x, x.astype(mx.float32), weight, None, eps)
+
+
+def _layer_norm(x: mx.array, weight: mx.array | None, bias: mx.array | None, eps: float) -> mx.array:
+    wide = x.astype(mx.float32)
+    return _scaled(x, wide - wide.sum(-1, keepdims=True) * (1 / x.shape[-1]), weight, bias, eps)
+
+
+@cache
+def _frequencies(half: int, base: float) -> mx.array:
+    return mx.array((base ** (-np.arange(half) / half)).astype(np.float32))
+
+
+def _rope(
+    a: mx.array,
+    dims: int,
+    *,
+    traditional: bool,
+    base: float | None,
+    scale: float,
+    offset: int | mx.array,
+    freqs: mx.array | None = None,
+) -> mx.array:
+    offset = offset if isinstance(offset, mx.array) else mx.array(offset)
+    positions = offset.astype(mx.float32).reshape(-1, *[1] * (a.ndim - 1))
+    if a.shape[-2] > 1:
+        positions = positions + mx.arange(a.shape[-2], dtype=mx.float32)[:, None]
+    positions = positions if scale == 1 else positions * scale
+    angles = positions * (_frequencies(dims // 2, base) if freqs is None else 1 / freqs.astype(mx.float32))
+    cos, sin, x = mx.cos(angles), mx.sin(angles), a.astype(mx.float32)
+    x1, x2 = (x[..., 0:dims:2], x[..., 1:dims:2]) if traditional else (x[..., : dims // 2], x[..., dims // 2 : dims])
+    parts = [x1 * cos - x2 * sin, x1 * sin + x2 * cos]
+    if traditional:
+        parts = [mx.stack(parts, axis=-1).flatten(-2)]
+    return mx.concatenate([*parts, x[..., dims:]], axis=-1).astype(a.dtype)
+
+
+def _attention(
+    q: mx.array, k: mx.array, v: mx.array, *, scale: float, mask: Any = None, sinks: mx.array | None = None
+) -> mx.array:
+    (batch, heads, queries, _), keys, dtype = q.shape, rows.true_shape(k)[2], _promoted(q, k, v)
+    if queries != 1:
+        raise Unsupported("attention with several queries")
+    if isinstance(mask, mx.array):
+        mask = mx.broadcast_to(mask if mask.dtype == mx.bool_ else mask.astype(dtype), (batch, heads, 1, keys))
+    else:
+        mask = None  # A causal mask hides nothing from the last query.
+    operands = (q.astype(dtype), k.astype(dtype), v.astype(dtype), mx.array(keys), mask, cast(sinks, dtype))
+    attrs = {"scale": float(scale), "masked": mask is not None, "sinks": sinks is not None}
+    return _emit("attention", operands, (batch, heads, 1, v.shape[3]), dtype, **attrs)
+
+
+def _gated_delta(
+    q: mx.array, k: mx.array, v: mx.array, g: mx.array, beta: mx.array, state: mx.array, mask: mx.array | None = None
+) -> tuple[mx.array, mx.array]:
+    (batch, tokens, heads, dv), dk = v.shape, q.shape[3]
+    if tokens != 1:
+        raise Unsupported("the delta rule over several tokens")
+    q, k = (mx.repeat(each.squeeze(1), heads // each.shape[2], axis=1) for each in (q, k))
+    g, beta = (g if g.ndim == 4 else g[..., None]).squeeze(1), beta.squeeze(1)
+    if mask is not None:  # With no decay and no write, the state stays as it is.
+        mask = mx.broadcast_to(mask.astype(mx.bool_), (batch, 1))
+        g, beta = mx.where(mask[..., None], g, 1), mx.where(mask, beta, 0)
+    shape = (batch, heads, dv, dk)
+    operands = (q, k, v.squeeze(1), mx.broadcast_to(g, q.shape), mx.broadcast_to(beta, shape[:2]))
+    dtype = state.dtype if state.dtype == q.dtype else mx.float32
+    state = _emit("delta_state", (*operands, mx.broadcast_to(state, shape)), shape, dtype)
+    y = _emit("delta_output", (state,), shape[:3], q.dtype)
+    return (y if mask is None else mx.where(mask[..., None], y, 0))[:, None], state

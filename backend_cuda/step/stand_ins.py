@@ -1,0 +1,181 @@
+"""What a model gets in place of its caches during a trace."""
+
+from collections.abc import Callable, Iterator, Sequence
+from copy import copy
+from functools import cache
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+
+from backend_cuda.step import placeholders, rows
+from backend_cuda.step.caches import Layer, Session, Track, flat
+from backend_cuda.step.graph import Node, Unsupported
+from backend_cuda.step.trace import trace
+
+
+def trace_step(
+    function: Callable[[list[Any], list[mx.array]], Sequence[mx.array]], session: Session, arrays: Sequence[mx.array]
+) -> list[Node]:
+    """Return the graph of ``function(caches, arrays)``.
+
+    Its inputs are the session's arrays, then ``arrays``. Its outputs are the caches' new arrays, then the results.
+    """
+    sizes = rows.SIZES[: len(session.tracks)]
+    own = [mx.zeros(shape, dtype) for shape, dtype in _specs(session.layers, sizes)]
+    shared = [mx.zeros(track.batch, mx.int32) for track in session.tracks if track.batch for _ in range(2)]
+
+    def step(inputs: list[mx.array], integers: list[mx.array]) -> list[mx.array]:
+        vectors = iter(inputs[len(own) :])
+        clocks = [
+            _Clock(track, size, *integers[3 * i : 3 * i + 3], *(next(vectors) for _ in range(2 if track.batch else 0)))
+            for i, (track, size) in enumerate(zip(session.tracks, sizes, strict=True))
+        ]
+        leaves: list[_StandIn] = []
+        results = function(_stand_ins(session.layers, clocks, iter(inputs), leaves), list(vectors))
+        return [*(array for leaf in leaves for array in leaf._arrays()), *results]
+
+    outputs = trace(step, [*own, *shared, *arrays], 3 * len(sizes))
+    bounds = {size: rows.Bounds(session.tracks[i].capacity, 3 * i + 2) for i, size in enumerate(sizes)}
+    return rows.resolve(outputs, bounds)
+
+
+def _specs(layers: Sequence[Layer | None], sizes: Sequence[int]) -> Iterator[tuple[tuple[int, ...], mx.Dtype]]:
+    for layer in flat(layers):
+        for shape, dtype in filter(None, layer.specs):
+            yield shape if layer.track is None else (*shape[:2], sizes[layer.track], shape[3]), dtype
+
+
+class _Clock(NamedTuple):
+    """A track's traced counters. See ``caches._Clock``."""
+
+    track: Track
+    size: int
+    offset: mx.array
+    position: mx.array
+    length: mx.array
+    shifts: mx.array | None = None
+    firsts: mx.array | None = None
+
+    def mask(self, window: int | None) -> mx.array | None:
+        """Return which of the rows in use the new token sees, or ``None`` for all."""
+        narrow = window is not None and not (self.track.window and self.track.window <= window)
+        if not narrow and self.firsts is None:
+            return None
+        if narrow and self.track.keep:
+            raise Unsupported("a window inside a rotating cache that keeps its first tokens")
+        ages = self.position - mx.arange(self.size)
+        ages = mx.where(ages < 0, ages + self.length, ages) if self.track.window else ages[None]
+        if self.firsts is None:
+            return ages < window
+        real = ages <= (self.offset - self.firsts).reshape(-1, 1, 1, 1)
+        return real & (ages < window) if narrow else real
+
+
+def _stand_ins(
+    layers: Sequence[Layer | None], clocks: Sequence[_Clock], arrays: Iterator[mx.array], leaves: list["_StandIn"]
+) -> list[Any]:
+    def make(layer: Layer) -> Any:
+        if layer.children is not None:
+            return layer.kind(*_stand_ins(layer.children, clocks, arrays, leaves))
+        own = [spec and next(arrays) for spec in layer.specs]
+        if layer.track is None:
+            leaves.append(_class(_Recurrent, layer.kind)(own))
+        else:
+            clock = clocks[layer.track]
+            leaves.append(_class(_KV, layer.kind)(own, clock, bool(clock.track.batch) and _counts_in_place(layer.kind)))
+        return leaves[-1]
+
+    return [layer and make(layer) for layer in layers]
+
+
+@cache
+def _class(stand_in: type, kind: type) -> type:
+    """Models may ask what type a cache has."""
+    return type(kind.__name__, (stand_in, kind), {})
+
+
+@cache
+def _counts_in_place(kind: type) -> bool:
+    """Say whether an update changes the very array that ``offset`` returned before it, as in mlx-lm 0.31.0."""
+    sample = kind(2, [0]) if "Rotating" in kind.__name__ else kind([0])
+    before, row = sample.offset, mx.zeros((1, 1, 1, 1))
+    sample.update_and_fetch(row, row)
+    return sample.offset is before
+
+
+class _StandIn:
+    """Refuses whatever it does not model, so that ``hasattr`` and ``getattr`` cannot take another branch unnoticed."""
+
+    _ABSENT = ("bits", "group_size", "max_size", "keep")
+
+    def __new__(cls, *_: Any) -> "_StandIn":
+        return object.__new__(cls)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in self._ABSENT or name.startswith("__"):
+            raise AttributeError(name)
+        raise Unsupported(f"the model reads a cache's '{name}'")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise Unsupported(f"the model sets a cache's '{name}'")
+
+    def _arrays(self) -> list[mx.array]:
+        raise NotImplementedError
+
+
+class _KV(_StandIn):
+    def __init__(self, buffers: list[mx.array], clock: _Clock, in_place: bool) -> None:
+        offset = copy(clock.offset) if clock.shifts is None else clock.offset + clock.shifts
+        vars(self).update(_buffers=buffers, _clock=clock, _in_place=in_place, _count=offset, _updated=False)
+        if clock.track.window:
+            vars(self).update(max_size=clock.track.window, keep=clock.track.keep)
+
+    @property
+    def offset(self) -> mx.array:
+        return self._count if self._in_place else copy(self._count)
+
+    def empty(self) -> bool:
+        return False
+
+    def make_mask(self, tokens: int, *, return_array: bool = False, window_size: int | None = None) -> mx.array | None:
+        if tokens != 1 or self._updated:
+            raise Unsupported("a mask that is not for the step's token")
+        return self._clock.mask(window_size)
+
+    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, ...]:
+        if self._updated:
+            raise Unsupported("a cache that is updated twice in a step")
+        pairs = zip(self._buffers, (keys, values), strict=True)
+        self._buffers[:] = [placeholders.cache_write(buffer, row, self._clock.position) for buffer, row in pairs]
+        vars(self).update(_updated=True, _count=self._count.__iadd__(1))
+        return self.keys_and_values()
+
+    def keys_and_values(self) -> tuple[mx.array, ...]:
+        return tuple(map(copy, self._arrays()))
+
+    def _arrays(self) -> list[mx.array]:
+        if not self._updated:
+            raise Unsupported("a cache that the step does not update first")
+        return self._buffers
+
+
+class _Recurrent(_StandIn):
+    lengths = None
+
+    def __init__(self, states: list[mx.array | None]) -> None:
+        vars(self).update(cache=states, _before=self._layout(states))
+
+    @staticmethod
+    def _layout(states: Sequence[Any]) -> list[Any]:
+        return [(x.shape, x.dtype) if isinstance(x, mx.array) else x for x in states]
+
+    def advance(self, tokens: int) -> None:
+        """There is no padding left to count down."""
+
+    def make_mask(self, tokens: int) -> None:
+        """There is no padding left to mask."""
+
+    def _arrays(self) -> list[mx.array]:
+        if self._layout(self.cache) != self._before:
+            raise Unsupported("a recurrent state that changes its shape or dtype")
+        return [x for x in self.cache if x is not None]

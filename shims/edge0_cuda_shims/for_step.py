@@ -1,0 +1,75 @@
+"""Send the decode steps of mlx-lm's models to the step compiler, and tell it what would make a program stale."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+from edge0_cuda_shims import hook
+from edge0_cuda_shims.patch import Patch
+
+_IN_PLACE = "setitem iadd isub imul itruediv ifloordiv imod imatmul ipow iand ior ixor ilshift irshift"
+
+
+def _hook_model(kind: type) -> None:
+    """``custom_model`` is what mlx-lm calls the model file that a checkpoint brings along."""
+    module, call = kind.__module__, vars(kind).get("__call__")
+    if not (call and kind.__name__ == "Model" and (module.startswith("mlx_lm.models.") or module == "custom_model")):
+        return
+    from backend_cuda.step.compiled import call_model
+
+    @wraps(call)
+    def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return call_model(call, self, args, kwargs)
+
+    kind.__call__ = __call__  # type: ignore[method-assign]
+    hook.on_deactivate(lambda: setattr(kind, "__call__", call))
+
+
+def _init_subclass(original: Any) -> Any:
+    """Hook the model classes that exist, and those to come."""
+    base = original.__self__
+    found, known = [base], set()
+    while found:
+        if (kind := found.pop()) not in known:
+            known.add(kind)
+            _hook_model(kind)
+            found += kind.__subclasses__()
+
+    def __init_subclass__(kind: Any, **kwargs: Any) -> None:
+        super(base, kind).__init_subclass__(**kwargs)
+        _hook_model(kind)
+
+    return classmethod(__init_subclass__)
+
+
+def _reporting_writes(original: Callable[..., Any]) -> Callable[..., Any]:
+    from backend_cuda.step import guard
+
+    hook.on_deactivate(guard.break_all)
+
+    def method(self: Any, *args: Any) -> Any:
+        guard.written(self)
+        return original(self, *args)
+
+    return method
+
+
+def _reporting_access(original: Callable[..., Any]) -> Callable[..., Any]:
+    from backend_cuda.step.caches import release_all, touch, watched
+
+    hook.on_deactivate(release_all)
+
+    def method(self: Any, name: str, *args: Any) -> Any:
+        if id(self) in watched:
+            touch(self, name)
+        return original(self, name, *args)
+
+    return method
+
+
+PATCHES = [
+    *(Patch("mlx.core", f"array.__{name}__", _reporting_writes) for name in _IN_PLACE.split()),
+    Patch("mlx.nn.layers.base", "Module.__init_subclass__", _init_subclass),
+    Patch("mlx_lm.models.cache", "_BaseCache.__getattribute__", _reporting_access),
+    Patch("mlx_lm.models.cache", "_BaseCache.__setattr__", _reporting_access),
+]
