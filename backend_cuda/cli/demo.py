@@ -1,6 +1,9 @@
 """Fetch a small real model, quantize it to 4 bits and stream an answer."""
 
 import argparse
+import json
+import re
+from pathlib import Path
 from typing import Any
 
 import backend_cuda
@@ -20,18 +23,46 @@ def load(name: str) -> tuple[Any, Any]:
     from mlx_lm.utils import load as load_checkpoint
     from mlx_lm.utils import quantize_model
 
+    folder = Path(name).expanduser()
     try:
-        model, tokenizer, config = load_checkpoint(name, return_config=True)
-    except (OSError, ValueError) as error:
+        if folder.exists() or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name, re.ASCII):
+            _check_folder(folder)
+        model, tokenizer, config = load_checkpoint(str(folder), return_config=True)
+    except (KeyError, TypeError) as error:
+        raise CommandError(f"cannot load the model {name!r}: its JSON files lack something ({error})") from error
+    except (OSError, ValueError, RuntimeError) as error:
         raise CommandError(f"cannot load the model {name!r}: {error}") from error
     if "quantization" not in config:
         model, _ = quantize_model(model, config, group_size=64, bits=4)
     return model, tokenizer
 
 
+def _check_folder(folder: Path) -> None:
+    """Name what is missing. mlx-lm would blame a repository name, a list of parameters or sentencepiece."""
+    if not folder.is_dir():
+        raise ValueError("there is no such folder. Give a model's folder, or a Hugging Face name such as " + MODEL)
+    if re.search(r"\[.+]", str(folder)):
+        raise ValueError("mlx-lm finds no weights in a path with square brackets. Rename the folder.")
+    index = folder / "model.safetensors.index.json"
+    shards = set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() else set()
+    absent = sorted(name for name in shards if not (folder / name).exists())
+    # Converted checkpoints often keep the original's index, which names none of their files.
+    missing = absent if len(absent) < len(shards) else []
+    if not (folder / "config.json").exists():
+        missing.append("config.json")
+    if not any(folder.glob("model*.safetensors")):
+        missing.append("model.safetensors")
+    if not any(any(folder.glob(name)) for name in ("tokenizer.json", "vocab.*", "*.model", "*.tiktoken")):
+        missing.append("tokenizer.json")
+    if missing:
+        raise ValueError(f"the folder lacks {', '.join(missing)}. Download or copy the model again.")
+
+
 def run(args: argparse.Namespace) -> None:
     if args.max_tokens < 1:
         raise CommandError("--max-tokens must be at least 1")
+    if not args.prompt.strip():
+        raise CommandError("--prompt must not be empty")
     backend = select_backend()
 
     from mlx_lm import generate, stream_generate

@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> None:
         info = mx.device_info()
         _show("gpu", f"{info['device_name']}, {info['architecture']}, {info['total_memory'] / 2**30:.1f} GiB")
     if util.find_spec("mlx_lm"):
-        import_module("mlx_lm")
+        import_module("mlx_lm.models.gated_delta")  # A module is patched when it is imported.
     _show("patched", ", ".join(edge0_cuda_shims.patched()) or "nothing")
     try:
         error = _self_test()

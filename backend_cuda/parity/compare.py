@@ -27,7 +27,7 @@ class Verdict(NamedTuple):
 def record(case: Case, checkpoint: Path | None = None, *, sum_in_float32: bool) -> Case:
     """Return ``case`` with its outputs.
 
-    ``sum_in_float32`` is for MLX's CPU kernels, whose half-precision sums are off by several percent.
+    ``sum_in_float32`` is for MLX's CPU kernels, whose half-precision sums are off by several percent in some versions.
     """
     outputs = replay.run(case, checkpoint)
     if case.op == "quantize" or not any(each.dtype in replay.HALVES for each in outputs):
@@ -62,4 +62,5 @@ def tolerance(case: Case) -> float:
 def distance(outputs: list[Tensor], expected: list[Tensor]) -> float:
     """Return the worst element's error, relative to the largest element of its tensor. A NaN gives NaN."""
     pairs = ((a.values, b.values) for a, b in zip(outputs, expected, strict=True))
-    return float(np.max([np.abs(a - b).max() / np.abs(b).max() for a, b in pairs]))
+    with np.errstate(invalid="ignore"):
+        return float(np.max([np.abs(a - b).max() / np.abs(b).max() for a, b in pairs]))

@@ -1,5 +1,6 @@
-"""Defaults for the variables that MLX's CUDA backend reads."""
+"""What MLX's CUDA backend needs of its process: defaults for variables, and libraries."""
 
+import ctypes
 import os
 import tempfile
 from functools import cache
@@ -7,6 +8,7 @@ from importlib import util
 from pathlib import Path
 
 from backend_cuda.runtime import cache as disk
+from backend_cuda.runtime import probe
 
 
 def defaults(mlx_version: str) -> dict[str, str]:
@@ -24,6 +26,13 @@ def defaults(mlx_version: str) -> dict[str, str]:
         # MLX 0.30 looks for CUDA 13's headers only in a system toolkit.
         wanted["CUDA_HOME"] = str(home)
     return {name: value for name, value in wanted.items() if name not in os.environ}
+
+
+def load_libraries() -> None:
+    """Load the CUDA 13 libraries that MLX 0.30 links to. It looks for them in the folders of CUDA 12's wheels."""
+    if probe.installed().get("mlx-cuda-13") and (home := _wheel_toolkit()):
+        for library in (*home.glob("lib/libcublasLt.so.13"), *home.glob("lib/libnvrtc.so.13")):
+            ctypes.CDLL(str(library))
 
 
 @cache

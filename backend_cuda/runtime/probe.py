@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+import sys
 from dataclasses import dataclass
 from importlib import metadata
 
@@ -13,7 +14,7 @@ _MLX_BUILDS = {"mlx-cuda-12": 12, "mlx-cuda-13": 13}
 _CUPY_BUILDS = {"cupy-cuda12x": 12, "cupy-cuda13x": 13}
 PACKAGES = ("mlx", "mlx-cpu", *_MLX_BUILDS, *_CUPY_BUILDS, "cupy", "mlx-lm")
 _OLDEST_DRIVER = {12: 525, 13: 580}
-_USE_CPU = "or set EDGE0_BACKEND=cpu for the slow reference backend"
+_USE_CPU = "or set EDGE0_BACKEND=cpu (with the extra 'cpu' installed) for the slow reference backend"
 _NO_DEVICE = 100
 _ATTRIBUTES = (75, 76, 16, 97)  # Compute capability (major, minor), multiprocessors, shared memory per block.
 
@@ -44,6 +45,8 @@ def installed() -> dict[str, str]:
 
 def query_driver() -> Driver:
     """Ask the driver itself: MLX reports a GPU as its default device even where none works."""
+    if sys.platform == "darwin":
+        raise BackendError("cuda", "a Mac has no NVIDIA GPU", "unset EDGE0_BACKEND to run on Metal")
     try:
         cuda = ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -69,11 +72,17 @@ def query_driver() -> Driver:
     return Driver((version // 1000, version % 1000 // 10), gpus)
 
 
-def check_mlx(backend: str, version: str) -> None:
-    """Refuse a version of MLX whose internals were not tested."""
+def check_mlx(backend: str, packages: dict[str, str]) -> None:
+    """Refuse a version of MLX whose internals were not tested, or whose two halves differ."""
+    if not (version := packages.get("mlx")):
+        return
     numbers = tuple(map(int, re.findall(r"\d+", version)[:3]))
     if numbers < OLDEST_MLX or numbers[:2] > NEWEST_MLX:
         raise BackendError(backend, f"MLX {version} is not supported", "pip install 'mlx>=0.30.6,<0.33'")
+    for name in ("mlx-cpu", *_MLX_BUILDS):
+        if packages.get(name, version) != version:
+            cause = f"mlx {version} does not match {name} {packages[name]}"
+            raise BackendError(backend, cause, f"pip install {name}=={version}")
 
 
 def check_cuda(driver: Driver, packages: dict[str, str]) -> None:

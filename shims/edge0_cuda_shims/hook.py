@@ -19,6 +19,9 @@ Each has ``PATCHES``, a list of ``Patch``. It may have ``AROUND``, which maps a 
 returns a context manager to hold while that module loads. They import MLX only inside functions.
 """
 
+_OPS = "backend_cuda.ops"
+"""MLX's patches import this package's modules, so MLX must load before any of them is half imported."""
+
 _undo: list[tuple[str | None, Callable[[], object]]] = []
 
 
@@ -55,43 +58,50 @@ class _Loader:
         return getattr(self._loader, name)
 
     def create_module(self, spec: ModuleSpec) -> ModuleType | None:
-        if spec.name == "mlx.core":
-            from edge0_cuda_shims import selection
+        if spec.name != "mlx.core":
+            return self._loader.create_module(spec)
+        from edge0_cuda_shims import selection
 
-            selection.prepare(self._selected)
-        return self._loader.create_module(spec)
+        selection.prepare(self._selected)
+        with selection.loading(self._selected):
+            return self._loader.create_module(spec)
 
     def exec_module(self, module: ModuleType) -> None:
         from contextlib import ExitStack
 
         name = module.__name__
+        if name == _OPS:
+            import_module("mlx.core")
         with ExitStack() as stack:
+            if name == "mlx.core":
+                from edge0_cuda_shims import selection
+
+                stack.enter_context(selection.loading(self._selected))
             for shim in _shims(name):
                 if around := getattr(shim, "AROUND", {}).get(name):
                     stack.enter_context(around())
             self._loader.exec_module(module)
         if name == "mlx.core":
-            from edge0_cuda_shims import selection
-
             selection.select(self._selected, module)
         _apply(module)
 
 
 class _Finder:
     def __init__(self, selected: str) -> None:
-        self._selected = selected
+        self.selected = selected
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         watched = (
             name in getattr(shim, "AROUND", ()) or any(patch.module == name for patch in shim.PATCHES)
             for shim in _shims(name)
         )
-        if not any(watched):
+        if name != _OPS and not any(watched):
             return None
-        specs = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
+        others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
+        specs = (finder.find_spec(name, path, target) for finder in others)
         spec = next(filter(None, specs), None)
         if spec:
-            spec.loader = _Loader(spec.loader, self._selected)  # type: ignore[assignment]
+            spec.loader = _Loader(spec.loader, self.selected)  # type: ignore[assignment]
         return spec
 
 
@@ -105,22 +115,30 @@ def start() -> None:
     """Wait for MLX to be imported. Python calls this at start-up, in a virtual environment twice."""
     if not _undo:
         _watch(os.environ["EDGE0_BACKEND"])
+        on_deactivate(lambda: os.environ.pop("EDGE0_BACKEND", None))
 
 
 def activate(selected: str) -> None:
-    """Switch to a backend now, patching whatever is already imported."""
+    """Switch to a backend now, patching whatever is already imported. A refusal leaves the earlier choice in force."""
     from backend_cuda.runtime import backend
     from edge0_cuda_shims import selection
 
     selected = backend.parse(selected)
     if selected == backend.active:
         return
-    deactivate()
     if selected == "mlx":
+        return deactivate()
+    selection.check(selected)
+    waiting = (each.selected.strip().lower() for each in sys.meta_path if isinstance(each, _Finder))
+    if selected in waiting and "mlx.core" not in sys.modules:
+        import_module("mlx.core")
         return
+    deactivate()
     try:
         selection.prepare(selected)
-        selection.select(selected, import_module("mlx.core"))
+        with selection.loading(selected):
+            core = import_module("mlx.core")
+        selection.select(selected, core)
         set_variable(backend.VARIABLE, selected)
         for name, module in list(sys.modules.items()):
             if name.partition(".")[0] in SHIMS and getattr(module, "__name__", None) == name:

@@ -1,36 +1,79 @@
 """Check and select a backend around the import of ``mlx.core``."""
 
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import ModuleType
 
 from backend_cuda.runtime import backend, environment, probe
 from edge0_cuda_shims import hook
 
-_refusals: dict[str, backend.BackendError] = {}
+_refused: list[ModuleType] = []
+"""An ``mlx.core`` that loaded and was then refused. Python forgets it, but loading it again aborts the process."""
+_failures: list[backend.BackendError] = []
+"""Why ``mlx.core`` failed to load. That too must not be tried again."""
+
+
+def check(selected: str) -> None:
+    """Raise the first reason why ``selected`` cannot run that shows without loading MLX. Change nothing."""
+    if _failures:
+        raise _failures[0]
+    name, packages = backend.parse(selected), probe.installed()
+    probe.check_mlx(name, packages)
+    if name == "cuda":
+        probe.check_cuda(probe.query_driver(), packages)
+    if mx := _refused[0] if _refused else sys.modules.get("mlx.core"):
+        _check_build(name, mx)
 
 
 def prepare(selected: str) -> None:
-    """Run the checks that must precede MLX's load, which fails obscurely without a driver."""
-    name = backend.parse(selected)
-    if name in _refusals:  # Loading MLX's extension a second time would abort the process.
-        raise _refusals[name]
-    packages = probe.installed()
-    if "mlx" in packages:
-        probe.check_mlx(name, packages["mlx"])
-    if name == "cuda":
-        probe.check_cuda(probe.query_driver(), packages)
-        for variable, value in environment.defaults(packages.get("mlx", "source")).items():
+    """Do what must precede MLX's load, which fails obscurely without a driver."""
+    check(selected)
+    environment.load_libraries()
+    if backend.parse(selected) == "cuda":
+        for variable, value in environment.defaults(probe.installed().get("mlx", "source")).items():
             hook.set_variable(variable, value)
+
+
+@contextmanager
+def loading(selected: str) -> Iterator[None]:
+    """Report a missing part of MLX as a refusal: programs catch ``ImportError`` and carry on without MLX."""
+    try:
+        yield
+    except ImportError as error:
+        name = backend.parse(selected)
+        failure = backend.BackendError(name, f"MLX does not load ({error})", _install(name))
+        if not isinstance(error, ModuleNotFoundError):
+            _failures.append(failure)
+        raise failure from None
 
 
 def select(selected: str, mx: ModuleType) -> None:
     """Make ``selected`` the active backend of the loaded ``mlx.core``."""
     name = backend.parse(selected)
-    if name == "cuda" and not mx.cuda.is_available():
-        fix = "pip install '.[cuda12]' or '.[cuda13]' in the edge0-cuda checkout"
-        raise _refusals.setdefault(name, backend.BackendError(name, "this build of MLX has no CUDA support", fix))
+    try:
+        _check_build(name, mx)
+    except backend.BackendError:
+        _refused.append(mx)
+        hook.on_deactivate(_release)
+        raise
     before, wanted = mx.default_device(), mx.gpu if name == "cuda" else mx.cpu
     if before.type != wanted:
         mx.set_default_device(wanted)
         hook.on_deactivate(lambda: mx.set_default_device(before))
     backend.active = name
     hook.on_deactivate(lambda: setattr(backend, "active", None))
+
+
+def _check_build(name: str, mx: ModuleType) -> None:
+    if name == "cuda" and not mx.cuda.is_available():
+        raise backend.BackendError(name, "this build of MLX has no CUDA support", _install(name))
+
+
+def _release() -> None:
+    sys.modules["mlx.core"] = vars(sys.modules["mlx"])["core"] = _refused.pop()
+
+
+def _install(name: str) -> str:
+    extras = "'.[cuda12]' or '.[cuda13]'" if name == "cuda" else "'.[cpu]'"
+    return f"in a new virtual environment, pip install {extras} in the edge0-cuda checkout"

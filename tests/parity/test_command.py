@@ -10,7 +10,7 @@ import pytest
 from processes import python
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
-from tiny_model import write_tiny_model
+from tiny_checkpoint import write_tiny_checkpoint
 
 from backend_cuda.cli import main
 from backend_cuda.parity import cases, models, recording
@@ -137,7 +137,7 @@ def test_what_stock_mlx_lacks_is_left_out_and_named(tmp_path, capsys, few_cases,
 
 
 def test_a_user_s_checkpoint(tmp_path, parity, few_cases, monkeypatch):
-    folder, path = write_tiny_model(tmp_path / "mon modèle", bits=4), tmp_path / "r"
+    folder, path = write_tiny_checkpoint(tmp_path / "mon modèle", bits=4), tmp_path / "r"
     assert "holds no model" in parity("record", path, "--model", tmp_path)[1]
     assert parity("record", path, "--model", folder)[0] == 0
     monkeypatch.setenv("EDGE0_BACKEND", "cpu")
@@ -148,5 +148,5 @@ def test_a_user_s_checkpoint(tmp_path, parity, few_cases, monkeypatch):
     status, text = parity("check", path)
     assert status == 1 and "--model" in text
     assert parity("check", path, "--model", moved)[0] == 0
-    other = write_tiny_model(tmp_path / "other", bits=8)
+    other = write_tiny_checkpoint(tmp_path / "other", bits=8)
     assert "is not the checkpoint that was recorded" in parity("check", path, "--model", other)[1]

@@ -2,7 +2,9 @@
 
 import os
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import mlx.core as mx
 import pytest
@@ -71,7 +73,7 @@ def _two_percent_too_large(op, x, w, **named):
 
 def _one_nan(op, x, w, **named):
     out = op(x, w, **named)
-    return mx.where(mx.arange(out.size).reshape(out.shape) == out.size - 1, mx.nan, out)
+    return mx.where(mx.arange(out.size).reshape(out.shape) == out.size - 1, mx.array(mx.nan).astype(out.dtype), out)
 
 
 def _wrong_dtype(op, x, w, **named):
@@ -85,14 +87,19 @@ def test_a_bug_misses_in_every_format_and_dtype(cpu, bug):
     chosen = named("M=33") + named("sorted")
     with pytest.MonkeyPatch.context() as patch:
         for name in PRODUCTS:
-            patch.setattr(mx, name, lambda *args, op=getattr(mx, name), **named: bug(op, *args, **named))
+            patch.setattr(mx, name, partial(bug, getattr(mx, name)))
         assert list(misses(chosen)) == [case.name for case in chosen]
 
 
-def test_half_precision_sums_miss():
-    """Stock MLX on the CPU has this very bug."""
-    chosen = [case for case in named("M=33", "bit-") if case.outputs[0].dtype != "float32"]
-    with mx.stream(mx.cpu):
+def _sum_in_half(op, x, w, **named):
+    """MLX 0.30 on the CPU has this very bug."""
+    terms = x[..., None] * op(mx.eye(x.shape[-1], dtype=x.dtype), w, **named)
+    return sum(terms[..., k, :] for k in range(x.shape[-1]))
+
+
+def test_half_precision_sums_miss(cpu):
+    chosen = [case for case in named("M=33") if case.outputs[0].dtype != "float32"]
+    with mock.patch.object(mx, "quantized_matmul", partial(_sum_in_half, mx.quantized_matmul)):
         assert len(misses(chosen)) == len(chosen)
 
 
@@ -128,9 +135,9 @@ def test_positions_stuck_at_zero_miss_in_every_model(cpu, monkeypatch):
     assert len(misses(named("model"))) == 4
 
 
-def test_a_recorder_s_own_rounding_widens_the_tolerance_within_a_limit():
+def test_a_recorder_s_own_rounding_widens_the_tolerance_within_a_limit(cpu):
     [case] = named("quantized_matmul 4bit-g64 bfloat16, M=33")
-    with mx.stream(mx.cpu):
+    with mock.patch.object(mx, "quantized_matmul", partial(_sum_in_half, mx.quantized_matmul)):
         native = compare.record(case, sum_in_float32=False)
-    assert compare.tolerance(case) < compare.distance(case.outputs, native.outputs) < compare.tolerance(native)
+    assert compare.tolerance(case) < compare.check(native).error < compare.tolerance(native)
     assert compare.tolerance(replace(native, slack=1.0)) < 0.06

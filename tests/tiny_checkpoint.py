@@ -21,7 +21,7 @@ CONFIG = {
 }
 
 
-def write_tiny_model(folder, bits=None):
+def write_tiny_checkpoint(folder, bits=None):
     """Write it in two shards, and return ``folder``."""
     folder.mkdir(parents=True)
     with mx.stream(mx.cpu):
