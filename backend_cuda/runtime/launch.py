@@ -62,11 +62,12 @@ class Kernel:
         threads: int,
         shared: int = 0,
         fill: float | None = None,
+        contiguous: bool = True,
         stream: Stream = None,
     ) -> list[mx.array]:
         """Return the outputs, which start as ``fill`` if that is given.
 
-        Inputs reach the kernel row-contiguous, but aligned only to their element size.
+        Inputs reach the kernel row-contiguous unless ``contiguous`` is false, and aligned only to their element size.
         """
         count("kernels", self.label)
         fixed_shapes.nodes += 1
@@ -82,7 +83,7 @@ class Kernel:
             threadgroup=(threads, 1, 1),
             shared_memory=shared,
             init_value=fill,
-            ensure_row_contiguous=True,
+            ensure_row_contiguous=contiguous,
             stream=stream,
         )
 

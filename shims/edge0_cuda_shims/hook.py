@@ -9,8 +9,8 @@ from types import ModuleType
 from typing import Any
 
 SHIMS = {
-    "mlx": ("for_mlx",),
-    "mlx_lm": ("for_mlx_lm",),
+    "mlx": ("for_mlx", "for_metal"),
+    "mlx_lm": ("for_mlx_lm", "for_metal"),
     "edge0": ("for_edge0",),
 }
 """Foreign package -> the modules here that patch it.

@@ -42,6 +42,7 @@ _libc = ctypes.CDLL(None)
 def _build(label, source, arch, ptx=False):
     twin = f'#include "scalars.cuh"\n{(HERE / "ptx.h").read_text()}'
     text = f"#define __CUDA_ARCH__ {arch}0\n{(HERE / 'cuda.h').read_text()}"
+    text += (HERE / "lanes.h").read_text() * ("metal/prelude.cuh" in source)
     text += compiler.expand(twin + source, skip=("ptx.cuh",)) + ENTRY
     name = "emulated_" + hashlib.sha256((FLAGS + text).encode()).hexdigest()[:32]
     if name not in _libraries:

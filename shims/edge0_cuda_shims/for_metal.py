@@ -1,0 +1,112 @@
+"""What is replaced for code that was written for a Mac. ``mx.metal.is_available()`` stays false."""
+
+from collections.abc import Callable
+from functools import cache, partial, wraps
+from types import FunctionType, SimpleNamespace
+from typing import Any
+
+from backend_cuda.runtime import backend
+from edge0_cuda_shims.patch import Patch
+
+Function = Callable[..., Any]
+_SIMD_WIDTH = 32
+"""mlx-lm's kernels deal a state's last axis out to a SIMD group, and silently drop any remainder."""
+
+
+def _metal_kernel(original: Function) -> Function:
+    @wraps(original)
+    def metal_kernel(*args: Any, **kwargs: Any) -> Function:
+        from backend_cuda.metal import kernel
+
+        translated = kernel.metal_kernel(*args, **kwargs)
+        # Kernels are made at import, so they can outlive the backend.
+        return lambda **call: (translated if backend.active == "cuda" else original(*args, **kwargs))(**call)
+
+    return metal_kernel
+
+
+def _device_info(original: Function) -> Function:
+    @wraps(original)
+    def device_info(*args: Any, **kwargs: Any) -> dict[str, Any]:
+        info = original(*args, **kwargs)
+        if "total_memory" not in info:
+            return info
+        sizes = dict.fromkeys(
+            ("memory_size", "max_recommended_working_set_size", "max_buffer_length"), info["total_memory"]
+        )
+        return {**sizes, "resource_limit": 2**31 - 1, **info}  # CUDA does not limit the number of buffers.
+
+    return device_info
+
+
+def _with_kernel(launcher: Any, name: str, factory: str) -> Function:
+    """Return a copy of ``launcher`` whose global ``name`` is the kernel that ``factory`` makes on a Mac."""
+    from backend_cuda.metal.kernel import metal_kernel
+
+    def rebound(function: Any, **names: Any) -> Function:
+        return FunctionType(function.__code__, {**function.__globals__, **names}, None, function.__defaults__)
+
+    mac = SimpleNamespace(
+        metal=SimpleNamespace(is_available=lambda: True), fast=SimpleNamespace(metal_kernel=metal_kernel)
+    )
+    return rebound(launcher, **{name: rebound(launcher.__globals__[factory], mx=mac)()})
+
+
+def _ssm_update(original: Any) -> Function:
+    from backend_cuda.metal.twin import with_derivatives
+    from backend_cuda.runtime import device
+
+    kernel = _with_kernel(original.__globals__["ssm_update_kernel"], "_ssm_kernel", "make_ssm_kernel")
+
+    @cache
+    def step(limit: tuple[float, float]) -> Function:
+        return with_derivatives(partial(kernel, time_step_limit=limit), partial(original, time_step_limit=limit))
+
+    @wraps(original)
+    def ssm_update(
+        hidden_states: Any,
+        A_log: Any,
+        B: Any,
+        C: Any,
+        D: Any,
+        dt: Any,
+        dt_bias: Any,
+        state: Any = None,
+        time_step_limit: Any = original.__defaults__[1],
+        mask: Any = None,
+        lengths: Any = None,
+    ) -> Any:
+        arrays = hidden_states, A_log, B, C, D, dt, dt_bias, state
+        if hidden_states.shape[1] == 1 and state is not None and B.shape[-1] % _SIMD_WIDTH == 0 and device.target():
+            return step(tuple(time_step_limit))(*arrays)
+        return original(*arrays, time_step_limit, mask, lengths)
+
+    return ssm_update
+
+
+def _wkv7(original: Any) -> Function:
+    import mlx.core as mx
+
+    from backend_cuda.metal.twin import with_derivatives
+    from backend_cuda.runtime import device
+
+    kernel = _with_kernel(original.__globals__["wkv7_kernel"], "_wkv7_kernel", "_make_wkv7_kernel")
+    scan = with_derivatives(kernel, partial(original, None))  # The layer serves only to make a missing state.
+
+    @wraps(original)
+    def _wkv7(self: Any, r: Any, w: Any, k: Any, v: Any, a: Any, b: Any, state: Any) -> Any:
+        batch, _, heads, size = r.shape
+        if size % _SIMD_WIDTH or not device.target():
+            return original(self, r, w, k, v, a, b, state)
+        return scan(r, w, k, v, a, b, mx.zeros((batch, heads, size, size), r.dtype) if state is None else state)
+
+    return _wkv7
+
+
+PATCHES = [
+    Patch("mlx.core", "fast.metal_kernel", _metal_kernel),
+    Patch("mlx.core", "device_info", _device_info),
+    Patch("mlx.core", "metal.device_info", _device_info),
+    Patch("mlx_lm.models.ssm", "ssm_update", _ssm_update),
+    Patch("mlx_lm.models.rwkv7", "Rwkv7TimeMixing._wkv7", _wkv7),
+]
