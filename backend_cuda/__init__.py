@@ -1,9 +1,12 @@
 """Run unchanged MLX code on NVIDIA GPUs."""
 
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
 from backend_cuda.runtime.backend import BackendError
 from backend_cuda.runtime.counters import reset_stats, stats
 
-__all__ = ["BackendError", "activate", "deactivate", "reset_stats", "stats"]
+__all__ = ["BackendError", "activate", "compile_step", "deactivate", "reset_stats", "stats"]
 
 
 def activate(backend: str = "cuda") -> None:
@@ -11,6 +14,19 @@ def activate(backend: str = "cuda") -> None:
     import edge0_cuda_shims
 
     edge0_cuda_shims.activate(backend)
+
+
+def compile_step(
+    function: Callable[..., Any], *, watch: Sequence[Any] | None = None, ignore: Collection[str] = ()
+) -> Callable[..., Any]:
+    """Return a model or function whose recurring calls are traced, fused and replayed. mlx-lm's models need no call.
+
+    Arguments and results are trees of arrays and constants, with at most one list of mlx-lm's caches. A change to
+    anything reachable from ``watch`` (by default ``function``) traces it again, unless ``ignore`` names the attribute.
+    """
+    from backend_cuda.step.compiled import CompiledStep
+
+    return CompiledStep(function, watch, ignore)
 
 
 def deactivate() -> None:

@@ -91,6 +91,7 @@ REQUIRED = _named(
 _ROPE = REQUIRED["rope_parameters"]
 _ROPE_BY_LAYER = {"rope_parameters": {"sliding_attention": _ROPE, "full_attention": _ROPE}}
 _LLAMA_4_ROPE = {"rope_parameters": _ROPE | {"llama_4_scaling_beta": 0.1, "original_max_position_embeddings": 8}}
+_LONG_ROPE = {"type": "longrope", "short_factor": 1.0, "long_factor": 2.0, "short_mscale": 1.0, "long_mscale": 1.2}
 OVERRIDES = _named(
     {
         "baichuan_m1": {"sliding_window_layers": [0]},
@@ -128,6 +129,7 @@ OVERRIDES = _named(
         },
         "olmo3 cohere2": {"layer_types": REQUIRED["layer_types"]},
         "openelm": {"num_query_heads": [4, 4], "num_kv_heads": [2, 2], "ffn_multipliers": [1.0, 1.0]},
+        "phimoe": {"rope_scaling": _LONG_ROPE},
         "qwen3": {"rope_theta": 10000.0},
         "seed_oss": {"tie_word_embeddings": False},
         "recurrent_gemma": {"block_types": ["recurrent", "attention"], "num_key_value_heads": 1},
@@ -190,12 +192,14 @@ def build(name, dtype=mx.float32, quantized=True, seed=0, **overrides):
 
     with mx.stream(mx.cpu):
         model = module.Model(module.ModelArgs.from_dict(configuration(name, **overrides)))
-        if name == "phi3small":  # It writes to these logits, whatever the vocabulary.
-            model._dummy_tokenizer_ids = mx.array([3, 5])
+        if name == "phi3small":  # These would lie outside the logits.
+            model._dummy_tokenizer_ids = mx.array([], mx.int32)
         floats = [(key, x) for key, x in tree_flatten(model.parameters()) if mx.issubdtype(x.dtype, mx.floating)]
         model.load_weights([drawn(*each) for each in floats], strict=False)
         if quantized and name != "afm7":  # Its layers refuse nn.quantize's arguments.
-            nn.quantize(model, class_predicate=lambda _, m: hasattr(m, "to_quantized") and m.weight.shape[-1] % 64 == 0)
+            nn.quantize(
+                model, 64, 4, class_predicate=lambda _, m: hasattr(m, "to_quantized") and m.weight.shape[-1] % 64 == 0
+            )
         mx.eval(model.state)
     return model.eval()
 

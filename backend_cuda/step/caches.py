@@ -99,14 +99,18 @@ class _Watch:
     reference: Any
     flight: _Flight
     session: "Session | None"
+    clock: _Clock | None
 
 
 watched: dict[int, _Watch] = {}
 
 
-def touch(cache: Any, name: str) -> None:
+def touch(cache: Any, name: str, setting: bool) -> None:
     """Prepare for someone to get or set an attribute of a watched cache."""
-    if name != "__class__":
+    watch = watched[id(cache)]
+    if not setting and name == "offset" and watch.session and watch.clock and not watch.clock.track.batch:
+        watch.clock.write(_fields(cache))  # Hand-written loops read it at every step.
+    elif setting or name != "__class__":
         _release(id(cache), name in _EXPOSING)
 
 
@@ -280,7 +284,7 @@ class Session:
             if clock and not (watch and fields["keys"].shape[2] == clock.track.capacity):
                 fields["keys"], fields["values"] = _copied(fields["keys"], clock), _copied(fields["values"], clock)
             self.arrays += (fields["keys"], fields["values"]) if clock else _states(fields)
-            watched[key] = _Watch(weakref.ref(cache, partial(_died, key)), flight, self)
+            watched[key] = _Watch(weakref.ref(cache, partial(_died, key)), flight, self, clock)
         self.arrays += (mx.array(each) for c in self._clocks if c.track.batch for each in (c.shifts, c.firsts))
         return flight
 

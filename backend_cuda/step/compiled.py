@@ -3,8 +3,10 @@
 import os
 import threading
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import mlx.core as mx
@@ -63,6 +65,8 @@ class Program:
 def _build(outputs: list[Node], gpu: Gpu | None) -> Runner:
     if gpu is None:
         return reference.build(outputs)
+    if not find_spec("backend_cuda.step.chain"):
+        raise Unsupported("no kernel generator is installed")
     return import_module("backend_cuda.step.chain").build(outputs, gpu)
 
 
@@ -70,7 +74,7 @@ class Steps:
     """The programs of one function. They keep neither it nor its roots alive."""
 
     def __init__(self, ignore: Collection[str] = ()) -> None:
-        self.programs: dict[Any, Program | str] = {}
+        self.programs = OrderedDict[Any, Program | str]()
         """A program or the reason for having none, by kind of call, least recently used first."""
         self._ignore = ignore
         self._guard: Guard | None = None
@@ -84,7 +88,7 @@ class Steps:
         return Steps, (self._ignore,)
 
     def forget(self, *_: Any) -> None:
-        self._guard, self.programs, self._pure, self._sightings = None, {}, set(), {}
+        self._guard, self.programs, self._pure, self._sightings = None, OrderedDict(), set(), {}
 
     def check(self, roots: Sequence[Any]) -> None:
         """Drop every program, and with them the old weights, if anything behind the roots has changed."""
@@ -118,11 +122,11 @@ class Steps:
             self.check(roots)
             key = (tree, session.signature, gpu)
             self._calls += 1
-            program = self.programs.pop(key, None)
-            if program is None and key in self._pure:
-                program = self._compile(function, roots, tree, session, arrays, gpu)
-            if program is not None:
-                self.programs[key] = program
+            programs = self.programs
+            if (program := programs.get(key)) is not None:
+                programs.move_to_end(key)
+            elif key in self._pure:
+                program = programs[key] = self._compile(function, roots, tree, session, arrays, gpu)
             if isinstance(program, str):
                 raise Unsupported(program)
         except Unsupported as reason:
@@ -164,8 +168,7 @@ class Steps:
         gpu: Gpu | None,
     ) -> Program | str:
         if len(self.programs) >= MOST_PROGRAMS:
-            self._pure.discard(oldest := next(iter(self.programs)))
-            del self.programs[oldest]
+            self._pure.discard(self.programs.popitem(last=False)[0])
             self._back_off("warm-up")
         count("step", "traces")
         try:

@@ -9,7 +9,7 @@ import dis
 import gc
 import sys
 import weakref
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence, Set
 from functools import lru_cache
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
@@ -17,41 +17,28 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from backend_cuda.step import writes
 from backend_cuda.step.placeholders import LOCK
 
 _OPAQUE_CODE = sys.stdlib_module_names | {"numpy", "backend_cuda", "edge0_cuda_shims"}
 """Packages whose classes and functions nobody edits, and whose globals change for reasons of their own."""
 _OPAQUE_OBJECTS = ("logging", "threading", "_thread", "concurrent", "asyncio", "queue", "_io", "weakref", "typing")
-_IGNORED = ("_no_grad", "__init__", "__annotations__", "__dataclass_fields__", "_abc_impl")
+_NOT_ENTERED = ("_no_grad", "__init__", "__dataclass_fields__", "_abc_impl")
 _LARGEST_NUMPY = 1 << 16
 _LIST_ITEMS = list.__basicsize__ - 2 * ctypes.sizeof(ctypes.c_void_p)
-
-_arrays: dict[int, set[int]] = {}
-"""The ids of the arrays behind each guard that still holds, by the guard's id."""
-
-
-def written(array: mx.array) -> None:
-    """Report that an array is about to change in place, which its identity would not show."""
-    for key, ids in list(_arrays.items()):
-        if id(array) in ids:
-            _arrays.pop(key, None)
-
-
-def break_all() -> None:
-    """Report that writes will go unreported."""
-    _arrays.clear()
 
 
 class Guard:
     """The state of everything behind ``roots``, less the attributes named in ``ignore``. It keeps no root alive."""
 
     def __init__(self, roots: Sequence[Any], ignore: Collection[str] = ()) -> None:
-        self._ignore = frozenset(ignore)
+        self._ignore = frozenset((*ignore, "__slotnames__", "__annotations__"))  # Python adds these on demand.
         self._objects: list[Any] = []
         self._named: dict[tuple[int, str], dict[str, Any]] = {}
+        self._keys: list[tuple[Set[str], Set[str]]] = []
         self._numpy: list[tuple[np.ndarray, bytes]] = []
-        _arrays[id(self)] = self._ids = set[int]()
-        weakref.finalize(self, _arrays.pop, id(self), None)
+        writes.intact[id(self)] = self._ids = set[int]()
+        weakref.finalize(self, writes.intact.pop, id(self), None)
         with LOCK:
             seen, stack = dict[int, Any](), list(roots)
             while stack:
@@ -65,12 +52,16 @@ class Guard:
 
     def holds(self, roots: Sequence[Any]) -> bool:
         """Say whether nothing has changed."""
-        if id(self) not in _arrays or any(array.tobytes() != before for array, before in self._numpy):
+        if id(self) not in writes.intact or any(array.tobytes() != before for array, before in self._numpy):
             return False
-        if _addresses(self._referents(roots)) == self._addresses:
+        if self._is_same(roots):
             return True
         with LOCK:  # Another thread's trace may have had MLX's functions swapped.
-            return _addresses(self._referents(roots)) == self._addresses
+            return self._is_same(roots)
+
+    def _is_same(self, roots: Sequence[Any]) -> bool:
+        no_new_keys = all(now <= before for now, before in self._keys)
+        return no_new_keys and _addresses(self._referents(roots)) == self._addresses
 
     def _referents(self, roots: Sequence[Any]) -> list[Any]:
         found = gc.get_referents(*self._objects)
@@ -88,17 +79,18 @@ class Guard:
         elif kind is FunctionType:
             return self._visit_function(item)
         elif issubclass(kind, type):
-            return () if _package(item.__module__) in _OPAQUE_CODE else [*gc.get_referents(vars(item)), *item.__bases__]
+            if _package(item.__module__) not in _OPAQUE_CODE:
+                return [*self._watch_all(*gc.get_referents(vars(item))), *item.__bases__]
         elif kind is dict and not self._ignore.isdisjoint(item):
-            return self._watch(item, item.keys() - self._ignore)
+            return self._watch_all(item)
         elif kind is dict:
             self._objects.append(item)
-            return [value for key, value in item.items() if type(key) is not str or key not in _IGNORED]
+            return [value for key, value in item.items() if type(key) is not str or key not in _NOT_ENTERED]
         elif not (issubclass(kind, ModuleType | CodeType | FrameType) or _is_opaque(kind.__module__)):
             own = getattr(item, "__dict__", None)  # Python may make it only now.
             found = gc.get_referents(item)
             if issubclass(kind, dict) and not self._ignore.isdisjoint(item):
-                return [own, kind, *self._watch(item, item.keys() - self._ignore)]
+                return [own, kind, *self._watch_all(item)]
             if found and kind is not tuple:
                 self._objects.append(item)
             return [own, *found]
@@ -117,11 +109,15 @@ class Guard:
                 modules.add(value)
                 values += self._watch(vars(value), attributes & vars(value).keys())
 
+    def _watch_all(self, space: dict[str, Any]) -> list[Any]:
+        self._keys.append((space.keys(), space.keys() | self._ignore))
+        return self._watch(space, space)
+
     def _watch(self, space: dict[str, Any], names: Iterable[str]) -> list[Any]:
         """Watch some entries of a dictionary, and return their values."""
         names = [name for name in names if name not in self._ignore]
         self._named.update(((id(space), name), space) for name in names)
-        return [dict.get(space, name) for name in names if name not in _IGNORED]
+        return [dict.get(space, name) for name in names if name not in _NOT_ENTERED]
 
 
 def _package(module: Any) -> str:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from math import prod
+from types import FunctionType
 from typing import Any
 
 import mlx.core as mx
@@ -43,13 +44,21 @@ def recording(marker: mx.array, tags: list[Tag]) -> Iterator[None]:
     placeholder cannot be evaluated.
     """
     with LOCK, buffers.raising(), ExitStack() as stack:
-        functions = [(owner, name, _either(new, getattr(owner, name))) for owner, name, new in _swaps()]
+        functions = [(o, name, _either(new, getattr(o, name))) for o, name, new in _swaps() if _is_genuine(o, name)]
         for owner, name, new in (*functions, *((mx.array, *item) for item in rows.HIDING.items())):
             stack.callback(setattr, owner, name, vars(owner)[name])
             setattr(owner, name, new)
         _recording.marker, _recording.tags = marker, tags
         stack.callback(setattr, _recording, "marker", None)
         yield
+
+
+def _is_genuine(owner: Any, name: str) -> bool:
+    """A function that the user has replaced may mean something else, so it is traced as it is."""
+    function = getattr(owner, name)
+    if isinstance(function, FunctionType):
+        return function.__globals__["__name__"].startswith(("backend_cuda.", "edge0_cuda_shims.", owner.__name__))
+    return type(function) is type(mx.add) and function.__name__ == name
 
 
 def _either(placeholder: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:

@@ -39,7 +39,7 @@ class _Hidden:
         raise Unsupported("the model uses the length of a cache in Python")
 
     __bool__ = __index__ = __hash__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __floordiv__ = __truediv__ = __mod__ = __neg__ = _refuse
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __floordiv__ = __truediv__ = __mod__ = _refuse
 
 
 def _shape(array: mx.array) -> tuple[Any, ...]:

@@ -43,12 +43,12 @@ def _init_subclass(original: Any) -> Any:
 
 
 def _reporting_writes(original: Callable[..., Any]) -> Callable[..., Any]:
-    from backend_cuda.step import guard
+    from backend_cuda.step import writes
 
-    hook.on_deactivate(guard.break_all)
+    hook.on_deactivate(writes.intact.clear)  # Later writes would go unreported.
 
     def method(self: Any, *args: Any) -> Any:
-        guard.written(self)
+        writes.written(self)
         return original(self, *args)
 
     return method
@@ -61,7 +61,7 @@ def _reporting_access(original: Callable[..., Any]) -> Callable[..., Any]:
 
     def method(self: Any, name: str, *args: Any) -> Any:
         if id(self) in watched:
-            touch(self, name)
+            touch(self, name, setting=bool(args))
         return original(self, name, *args)
 
     return method

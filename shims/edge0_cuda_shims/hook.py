@@ -9,8 +9,8 @@ from types import ModuleType
 from typing import Any
 
 SHIMS = {
-    "mlx": ("for_mlx", "for_metal"),
-    "mlx_lm": ("for_mlx_lm", "for_metal"),
+    "mlx": ("for_mlx", "for_metal", "for_step"),
+    "mlx_lm": ("for_mlx_lm", "for_metal", "for_step"),
     "edge0": ("for_edge0",),
 }
 """Foreign package -> the modules here that patch it.

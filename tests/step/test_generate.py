@@ -1,0 +1,93 @@
+"""mlx-lm's own entry points give the same tokens compiled and op by op."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+
+import mlx.core as mx
+import mlx_lm
+import pytest
+import tiny_models
+from mlx_lm.generate import batch_generate, generate_step, speculative_generate_step
+from tiny_checkpoint import write_tiny_checkpoint
+
+PROMPTS = [[3, 1, 4, 1, 5], [9, 2], [6, 5, 3, 5, 8, 9, 7, 9, 3, 2, 3], [8, 4, 6]]
+
+
+@pytest.fixture
+def checkpoint(tmp_path):
+    return write_tiny_checkpoint(tmp_path / "model", bits=4)
+
+
+def agree(twins, generate, replays):
+    got = generate()
+    with twins.op_by_op():
+        assert got == generate()
+    assert twins.counted("replays") >= replays
+
+
+@pytest.mark.parametrize("options", [{}, {"max_kv_size": 10}])
+def test_generate_step(cpu, twins, options):
+    model = tiny_models.build("qwen3_moe")
+    steps = lambda: generate_step(mx.array(PROMPTS[0]), model, max_tokens=20, **options)  # noqa: E731
+    agree(twins, lambda: [token for token, _ in steps()], 16)
+
+
+def test_generate_from_a_checkpoint(cpu, twins, checkpoint):
+    model, tokenizer = mlx_lm.load(str(checkpoint))
+    agree(twins, lambda: mlx_lm.generate(model, tokenizer, "Hello", max_tokens=10), 8)
+
+
+def test_speculative_decoding(cpu, twins):
+    model, draft = tiny_models.build("llama"), tiny_models.build("llama", num_hidden_layers=1)
+    steps = lambda: speculative_generate_step(mx.array(PROMPTS[0]), model, draft, num_draft_tokens=3, max_tokens=12)  # noqa: E731
+    agree(twins, lambda: [(token, drafted) for token, _, drafted in steps()], 10)
+
+
+@pytest.mark.parametrize("name", ["gpt_oss", "qwen3_next"])
+def test_batch_generate(cpu, twins, checkpoint, name):
+    model, tokenizer = tiny_models.build(name), mlx_lm.load(str(checkpoint))[1]
+    options = {"max_tokens": [6, 16, 11, 8], "completion_batch_size": 3, "prefill_batch_size": 1}
+    agree(twins, lambda: batch_generate(model, tokenizer, PROMPTS, **options).texts, 5)
+    agree(twins, lambda: batch_generate(model, tokenizer, PROMPTS, max_tokens=8).texts, 10)
+
+
+SERVER = """
+import sys, threading, json, os, backend_cuda
+from mlx_lm.server import main
+threading.Thread(target=lambda: (sys.stdin.read(), print(json.dumps(backend_cuda.stats()), flush=True), os._exit(0))).start()
+main()
+"""
+
+
+def test_the_server(cpu, twins, checkpoint):
+    model, tokenizer = mlx_lm.load(str(checkpoint))
+    prompts = ["One", "One more", "And a third"]
+    with twins.op_by_op():
+        expected = [mlx_lm.generate(model, tokenizer, prompt, max_tokens=24) for prompt in prompts]
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+
+    def complete(prompt):
+        body = json.dumps({"prompt": prompt, "max_tokens": 24, "temperature": 0}).encode()
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with opener.open(f"http://127.0.0.1:{port}/v1/completions", body, timeout=60) as response:
+            return json.load(response)["choices"][0]["text"]
+
+    command = [sys.executable, "-c", SERVER, "--model", str(checkpoint), "--port", str(port)]
+    environment = {**os.environ, "MLX_DISABLE_COMPILE": "1"}
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment) as server:
+        while server.poll() is None:
+            with socket.socket() as probe:
+                if probe.connect_ex(("127.0.0.1", port)) == 0:
+                    break
+            time.sleep(0.1)
+        with ThreadPoolExecutor() as pool:
+            assert [complete(prompts[0]), *pool.map(complete, prompts)] == [expected[0], *expected]
+        assert json.loads(server.communicate()[0].splitlines()[-1])["step"]["replays"] >= 20

@@ -1,0 +1,112 @@
+"""Whole models, compiled against op by op."""
+
+import copy
+
+import mlx.core as mx
+import mlx.nn as nn
+import mlx_lm
+import numpy as np
+import pytest
+import tiny_models
+from mlx_lm.models.cache import make_prompt_cache
+from mlx_lm.tuner.utils import linear_to_lora_layers
+from oracle import exact
+
+DECLINED = {
+    *("afm7", "deepseek_v32", "glm_moe_dsa", "phi3small"),  # They use a cache's length in Python.
+    *("dbrx", "gpt_bigcode"),  # They read a value in Python.
+    *("deepseek_v41", "llama4"),  # They have caches of their own.
+    "gemma3n",  # It assigns to its weights at every step.
+    *(("internlm2", "internlm3") if mlx_lm.__version__ == "0.31.0" else ()),
+}
+
+
+@pytest.mark.parametrize("name", tiny_models.ARCHITECTURES)
+def test_every_architecture_past_a_window_and_a_growth(cpu, twins, name):
+    pair = twins(name, 4)
+    if name in DECLINED:
+        assert pair.decode(4) == 0
+        assert len(pair.reasons()) == 1
+    else:
+        assert pair.decode(15) >= 11
+        assert not pair.reasons()
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss", "qwen3_next", "deepseek_v3", "falcon_h1"])
+def test_padded_batches(cpu, twins, name):
+    pair = twins(name, [5, 2, 3])
+    assert pair.decode(14) >= 10
+
+
+@pytest.mark.parametrize("batch", range(1, 18))
+def test_batch_sizes(cpu, twins, batch):
+    pair = twins(tiny_models.build("qwen3_moe", num_hidden_layers=1, num_experts_per_tok=8), ([2, 3] * 9)[:batch])
+    assert pair.decode(4) == (2 if batch <= 16 else 0)
+
+
+@pytest.mark.parametrize(("name", "lengths"), [("gpt_oss", 5), ("qwen3_5_moe", 5), ("deepseek_v3", [5, 2])])
+def test_each_backend(backend, twins, name, lengths):
+    pair = twins(name, lengths, tolerance=1e-3)
+    assert pair.decode(6) == 4
+    fork = pair.fork()
+    assert pair.decode(2) == fork.decode(3) - 1 == 2
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3_5"])
+def test_bfloat16_is_no_further_from_float32(cpu, twins, name):
+    pair = twins(tiny_models.build(name, mx.bfloat16, num_experts=0))
+    wide = copy.deepcopy(pair.model)
+    wide.set_dtype(mx.float32)
+    cache, errors = tiny_models.prefilled(wide), []
+    for seed in range(10):
+        tokens = tiny_models.tokens(1, 1, seed)
+        got = pair.model(tokens, cache=pair.cache)
+        with pair.op_by_op():
+            plain, truth = pair.model(tokens, cache=pair.plain), exact(wide(tokens, cache=cache))
+        assert got.dtype == plain.dtype
+        errors.append([np.square(exact(each) - truth).sum() for each in (got, plain)])
+    fused, unfused = np.sqrt(np.sum(errors, axis=0))
+    assert pair.counted("replays") >= 7
+    assert fused <= 1.1 * unfused
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3_moe"])
+def test_adapters_on_every_projection(cpu, twins, name):
+    pair = twins(name)
+    assert pair.decode(3) == 1
+    linear_to_lora_layers(pair.model, tiny_models.LAYERS, {"rank": 16, "scale": 2.0, "dropout": 0.0})
+    for _, module in pair.model.named_modules():
+        if "lora_b" in module:
+            module.lora_b = 0.02 * mx.random.normal(module.lora_b.shape, key=mx.random.key(0))
+    assert pair.decode(7) == 3
+
+
+@pytest.mark.parametrize(("mode", "group_size", "bits"), [("mxfp4", 32, 4), ("affine", 32, 3), (None, 0, 0)])
+def test_other_formats(cpu, twins, mode, group_size, bits):
+    model = tiny_models.build("gpt_oss", quantized=False)
+    if mode:
+        nn.quantize(model, group_size, bits, mode=mode)
+    assert twins(model, tolerance=2e-2 if mode == "mxfp4" else 2e-4).decode(4) == 2
+
+
+@pytest.mark.parametrize(
+    ("repository", "text"),
+    [("HuggingFaceTB/SmolLM2-135M-Instruct", " Paris"), ("ibm-granite/granite-3.1-1b-a400m-instruct", " Paris")],
+)
+def test_real_weights(cpu, twins, repository, text):
+    hub = pytest.importorskip("huggingface_hub")
+    try:
+        folder = hub.snapshot_download(repository, allow_patterns=["*.json", "*.safetensors", "*.txt"])
+    except Exception as error:
+        pytest.skip(f"cannot download {repository}: {type(error).__name__}")
+    model, tokenizer = mlx_lm.load(folder)
+    model.set_dtype(mx.float32) if "135M" in repository else None
+    prompt = tokenizer.encode("The capital of France is")
+    pair = twins(model, cache=make_prompt_cache(model))
+    for token in prompt:
+        got = exact(model(mx.array([[token]]), cache=pair.cache))
+        with pair.op_by_op():
+            expected = exact(model(mx.array([[token]]), cache=pair.plain))
+        assert np.linalg.norm(got - expected) <= 0.03 * np.linalg.norm(expected)
+    assert pair.counted("replays") == len(prompt) - 3
+    assert tokenizer.decode([int(got.argmax())]) == text
