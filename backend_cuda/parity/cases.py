@@ -88,9 +88,13 @@ def _products(label: str, format: dict[str, Any], stack: dict[str, Tensor], dtyp
         yield Case("quantized_matmul", f"{label}, M={rows}", format, {"x": _normal((rows, _WIDTH), dtype), **matrix})
     inputs = {"x": _normal((1, _EXPERTS * _ROWS), dtype), **matrix}
     yield Case("quantized_matmul", f"{label}, transpose=False", format | {"transpose": False}, inputs)
-    inputs = {"x": _normal((1, 1, 1, _WIDTH), dtype), "rhs_indices": Tensor.of(np.uint32([[3, 0, 2]])), **stack}
+    inputs = {
+        "x": _normal((1, 1, 1, _WIDTH), dtype),
+        "rhs_indices": Tensor.of(np.array([[3, 0, 2]], np.uint32)),
+        **stack,
+    }
     yield Case("gather_qmm", f"{label}, one token", format, inputs)
-    routes = Tensor.of(np.repeat(np.uint32([0, 1, 3]), [20, 1, 12]))
+    routes = Tensor.of(np.repeat([0, 1, 3], [20, 1, 12]), "uint32")
     inputs = {"x": _normal((33, 1, _WIDTH), dtype), "rhs_indices": routes, **stack}
     yield Case("gather_qmm", f"{label}, sorted", format | {"sorted_indices": True}, inputs)
 

@@ -17,7 +17,7 @@ from backend_cuda.parity.recording import Case, ParityError, Tensor
 
 _DECODE_STEPS = 4
 _TEXT = "The river rises in the mountains, crosses a wide plain and reaches the sea after three hundred miles."
-_DENSE = {
+_DENSE: dict[str, Any] = {
     "hidden_size": 64,
     "intermediate_size": 64,
     "num_hidden_layers": 2,
@@ -29,7 +29,7 @@ _DENSE = {
     "tie_word_embeddings": True,
 }
 _ROUTED = _DENSE | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "decoder_sparse_step": 1}
-_CONFIGS = {
+_CONFIGS: dict[str, dict[str, Any]] = {
     "llama": _DENSE,
     "qwen3_moe": _ROUTED
     | {"mlp_only_layers": [0], "rope_theta": 1e4, "max_position_embeddings": 64, "norm_topk_prob": True},
