@@ -131,8 +131,8 @@ struct Chosen {
 
 template <class T, u32 MAX, u32 MIN, u32 EPSILON, u32 INFINITE, int DIGITS> struct FloatLimits {
   using Bits = conditional_t<sizeof(T) == 2, u16, u32>;
-  static constexpr bool has_infinity = true, is_signed = true, is_integer = false;
-  static constexpr int digits = DIGITS;
+  enum : bool { has_infinity = true, is_signed = true, is_integer = false };
+  enum : int { digits = DIGITS };
   static constexpr T max() { return as_type<T>(Bits(MAX)); }
   static constexpr T min() { return as_type<T>(Bits(MIN)); }
   static constexpr T lowest() { return -max(); }

@@ -35,8 +35,12 @@ template <class T> using remove_reference_t = typename remove_reference<T>::type
 namespace inner {
 
 template <class Bits> struct Half;
-template <class T, class... List> constexpr bool among = (same<remove_cv_t<T>, List> || ...);
-template <class T> constexpr bool is_half = among<T, Half<f16>, Half<bf16>>;
+
+// NVRTC puts every constexpr variable in the cubin, which MLX copies at each launch. Functions and enums cost nothing.
+template <class A, class B> struct Same { enum : bool { YES = false }; };
+template <class A> struct Same<A, A> { enum : bool { YES = true }; };
+template <class T, class... List> constexpr bool among() { return (bool(Same<remove_cv_t<T>, List>::YES) || ...); }
+template <class T> constexpr bool is_half = among<T, Half<f16>, Half<bf16>>();
 template <class T> using Exactly = typename conditional<true, T, T>::type;  // Takes no part in deduction.
 
 }  // namespace inner
@@ -47,9 +51,9 @@ template <class A, class B> struct is_same : bool_constant<same<A, B>> {};
 #define METAL_TRAIT(name, ...)                              \
   template <class T> constexpr bool name##_v = __VA_ARGS__; \
   template <class T> struct name : bool_constant<name##_v<T>> {};
-METAL_TRAIT(is_unsigned, inner::among<T, bool, u8, u16, u32, unsigned long, u64>)
-METAL_TRAIT(is_integral, is_unsigned_v<T> || inner::among<T, char, i8, i16, int, long, i64>)
-METAL_TRAIT(is_floating_point, inner::is_half<T> || inner::among<T, float>)
+METAL_TRAIT(is_unsigned, inner::among<T, bool, u8, u16, u32, unsigned long, u64>())
+METAL_TRAIT(is_integral, is_unsigned_v<T> || inner::among<T, char, i8, i16, int, long, i64>())
+METAL_TRAIT(is_floating_point, inner::is_half<T> || inner::among<T, float>())
 METAL_TRAIT(is_arithmetic, is_integral_v<T> || is_floating_point_v<T>)
 METAL_TRAIT(is_signed, is_arithmetic_v<T> && !is_unsigned_v<T>)
 #undef METAL_TRAIT

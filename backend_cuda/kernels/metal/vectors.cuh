@@ -10,21 +10,23 @@ namespace inner {
 
 template <class T> struct Layout {
   using Element = T;
-  static constexpr int WIDTH = 0;
+  enum { WIDTH = 0 };
 };
 template <class T, int N, bool PACKED> struct Layout<vec<T, N, PACKED>> {
   using Element = T;
-  static constexpr int WIDTH = N;
+  enum { WIDTH = N };
 };
 template <class T> using Element = typename Layout<T>::Element;
 
 template <class... A> constexpr int widest() {
   int width = 0;
-  ((width = most(width, Layout<A>::WIDTH)), ...);
+  ((width = most<int>(width, Layout<A>::WIDTH)), ...);
   return width;
 }
-template <class... A> constexpr bool conform = ((Layout<A>::WIDTH == 0 || Layout<A>::WIDTH == widest<A...>()) && ...);
-template <class... A> using Numeric = enable_if_t<(is_number<Element<A>> && ...) && conform<A...>, int>;
+template <class... A> constexpr bool conform() {
+  return ((Layout<A>::WIDTH == 0 || Layout<A>::WIDTH == widest<A...>()) && ...);
+}
+template <class... A> using Numeric = enable_if_t<(is_number<Element<A>> && ...) && conform<A...>(), int>;
 template <class... A> using Vectorial = enable_if_t<widest<A...>() != 0, Numeric<A...>>;
 
 template <class A> constexpr auto component(const A& a, int i) {
@@ -100,7 +102,7 @@ struct alignas(sizeof(T) * (PACKED ? 1 : N == 3 ? 4 : N)) vec : inner::Component
   }
   template <class... A, enable_if_t<(sizeof...(A) > 1), int> = 0>
   constexpr vec(A... parts) : inner::Components<T, N>{} {
-    static_assert((most(1, inner::Layout<A>::WIDTH) + ...) == N, "wrong number of components for this vector");
+    static_assert((most<int>(1, inner::Layout<A>::WIDTH) + ...) == N, "wrong number of components for this vector");
     int filled = 0;
     ((filled = append(filled, parts)), ...);
   }
@@ -117,7 +119,7 @@ struct alignas(sizeof(T) * (PACKED ? 1 : N == 3 ? 4 : N)) vec : inner::Component
 
  private:
   template <class A> constexpr int append(int at, A part) {
-    UNROLL for (int i = 0; i < most(1, inner::Layout<A>::WIDTH); ++i) (*this)[at++] = T(inner::component(part, i));
+    UNROLL for (int i = 0; i < most<int>(1, inner::Layout<A>::WIDTH); ++i) (*this)[at++] = T(inner::component(part, i));
     return at;
   }
 };
