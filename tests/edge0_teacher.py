@@ -7,7 +7,7 @@ from unittest import mock
 import mlx.core as mx
 import numpy as np
 
-PROMPT, STEPS = np.split(np.random.default_rng(0).integers(500, size=42), [36])
+PROMPT, STEPS, NEXT_TURN, LAST_STEPS = np.split(np.random.default_rng(0).integers(500, size=47), [36, 42, 45])
 
 
 def widen(engine):
@@ -21,13 +21,17 @@ def predictions(engine):
     """Return the experts that the prerouter has chosen for the next token."""
     if engine._pg_stager is None:
         return []
+    if decoder := vars(engine).get("_edge0_cuda_decoder"):
+        from edge0_cuda_shims.for_edge0.state import put
+
+        put(decoder._state.carried, decoder._held[0])
     if engine.name == "edge0-35b":
         return [each for each in engine._pg_state.pred_inds if each is not None]
     return [engine._pg_stager._select(logits)[0] for logits in engine._pg_stager.pg_cache.values()]
 
 
 def forced(engine):
-    """Return the logits after the prompt and after each step, the prompt's routes, and the predicted routes."""
+    """Return the logits after each prompt and each step, the first prompt's routes, and the predicted routes."""
     layer, routes, predicted = type(engine._all_stream_layers[1]), [], []
     call = layer.__call__
     engine.reset()
@@ -37,6 +41,9 @@ def forced(engine):
     for token in STEPS.tolist():
         logits.append(engine.step(token))
         predicted += predictions(engine)
+    logits.append(engine.step(0))
+    engine.prefill(NEXT_TURN.tolist())
+    logits += [engine.next_logits(), *map(engine.step, LAST_STEPS.tolist())]
     return {
         "logits": np.array([np.array(each.astype(mx.float32)) for each in logits]),
         "routes": np.sort([np.array(each) for each in routes]),

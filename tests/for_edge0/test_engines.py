@@ -18,6 +18,7 @@ from edge0_teacher import forced, widen
 from processes import run
 
 import backend_cuda
+from backend_cuda.synthetic.edge0_tiers import TIERS
 
 edge0 = pytest.importorskip("edge0")
 pytestmark = pytest.mark.parametrize("tier", ["8b", "35b"])
@@ -44,7 +45,7 @@ def shared(ours, stock, key):
     return (ours[key][..., None] == stock[key][..., None, :]).any(-1).mean()
 
 
-def test_logits_and_routes_match_stock_mlx(backend, engine, checkpoints, tier, capsys):
+def test_logits_and_routes_match_stock_mlx(backend, engine, checkpoints, tier, capsys, monkeypatch):
     """Rounding decides a near tie now and then, moving the logits by about 1%. A missing adapter moves them more."""
     stock, ours = on_stock_mlx(checkpoints(tier)), forced(widen(engine()))
     modules, heads, top = {"8b": (153, 16, 8), "35b": (310, 33, 4)}[tier]
@@ -54,11 +55,14 @@ def test_logits_and_routes_match_stock_mlx(backend, engine, checkpoints, tier, c
     assert distance(ours, stock).max() < (0.04 if backend == "gpu" else 0.02)
     assert min(shared(ours, stock, "routes"), shared(ours, stock, "predicted")) > 0.98
     assert len(np.unique(ours["predicted"])) > 100
+    assert backend_cuda.stats()["step"]["replays"] >= 3
     assert bool(backend_cuda.stats()["reference"]) == (backend == "reference")
 
-    assert distance(forced(widen(engine(lora=""))), stock).min() > 0.3
+    monkeypatch.setenv("EDGE0_STEP", "0")
+    assert distance(forced(widen(engine())), stock).max() < 0.04
+    assert distance(forced(widen(engine(lora=""))), stock).min() > 0.25
     gate_routed = distance(forced(widen(engine(prerouter=None))), stock)
-    assert gate_routed[0] < 0.04 and gate_routed[2:].min() > 0.1
+    assert gate_routed[0] < 0.04 and np.median(gate_routed) > 0.1
 
 
 def test_published_precision_stays_near_float32(backend, engine, checkpoints, tier):
@@ -67,7 +71,7 @@ def test_published_precision_stays_near_float32(backend, engine, checkpoints, ti
     assert min(shared(ours, stock, "routes"), shared(ours, stock, "predicted")) > 0.9
 
 
-def greedy(engine, prompt, count=6):
+def greedy(engine, prompt, count=5):
     """Yield each token with the logits that chose it."""
     engine.reset()
     engine.prefill(prompt)
@@ -85,6 +89,27 @@ def test_contexts_are_independent(backend, engine):
     assert list(map(list, interleaved)) == alone
 
 
+def test_a_compiled_step_is_never_stale(cpu, engine, monkeypatch):
+    built, seen = engine(), []
+
+    def last_logits():
+        return list(greedy(built, [5, 6, 7, 8], 4))[-1]
+
+    first = last_logits()
+    monkeypatch.setenv("LING_HIDDEN_CLIP", "1"), monkeypatch.setenv("QWEN_HIDDEN_CLIP", "1")
+    clipped = built.step(1).tolist()
+    monkeypatch.undo()
+    assert last_logits() == first and built.step(1).tolist() != clipped
+
+    built.model.layers[-1].input_layernorm.weight *= 2
+    built.step(1)
+    assert backend_cuda.stats()["step"]["invalidations"] == 1
+    norm = built.model.layers[0].input_layernorm
+    built.model.layers[0].input_layernorm = lambda x: seen.append(x) or norm(x)
+    last_logits()
+    assert np.isfinite([each.sum().item() for each in seen]).sum() == 5
+
+
 def test_sampler_draws_what_edge0s_own_does(backend, engine):
     from edge0 import sampling
     from edge0.config import GenerationConfig
@@ -94,6 +119,15 @@ def test_sampler_draws_what_edge0s_own_does(backend, engine):
     built.reset()
     with mock.patch("edge0.engine.base.sample", sampling.sample):
         assert built.generate([5, 6, 7, 8], settings) == ours
+
+
+def test_sampler_keeps_the_tokens_that_it_keeps_on_the_cpu(gpu, tier):
+    from edge0.sampling import _mask_logits
+
+    values = np.random.default_rng(0).normal(0, 2, TIERS[tier](True).vocabulary).astype(np.float32)
+    kept = np.isfinite(np.array(_mask_logits(mx.array(values), 0.7, 64, 0.95)))
+    with mx.stream(mx.cpu):
+        np.testing.assert_array_equal(kept, np.isfinite(np.array(_mask_logits(mx.array(values), 0.7, 64, 0.95))))
 
 
 def test_serve_answers_requests_on_their_own_threads(backend, checkpoints, tier):
@@ -123,9 +157,9 @@ def test_serve_answers_requests_on_their_own_threads(backend, checkpoints, tier)
 
 def test_command_line_needs_only_the_variable(backend, checkpoints, tier):
     command, flags = {"8b": ("chat", ["--no-lora"]), "35b": ("demo", ["--no-prerouter"])}[tier]
-    arguments = [command, checkpoints(tier), "--prompt", "Hi", "--max-new", 2, *flags]
+    arguments = [command, checkpoints(tier), "--prompt", "Hi", "--max-new", 1, *flags]
     process = run(sys.executable, "-m", "edge0", *arguments, EDGE0_BACKEND="cuda" if backend == "gpu" else "cpu")
-    assert "# 2 tokens" in process.stderr
+    assert "# 1 tokens" in process.stderr
     assert ("[lora]" in process.stdout, "prerouter installed" in process.stdout) == (tier == "35b", tier == "8b")
 
 

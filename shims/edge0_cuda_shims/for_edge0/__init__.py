@@ -26,6 +26,49 @@ def _load_installed(original: Function) -> Function:
     return load_installed
 
 
+def _never_waiting(core: Any) -> Any:
+    """An engine's only use of ``core.eval`` is on its logits, which a trace cannot do. ``_forward`` takes that over."""
+
+    class Core:
+        def __getattr__(self, name: str) -> Any:
+            return getattr(core, name)
+
+        def eval(self, *arrays: Any) -> None: ...
+
+    return Core()
+
+
+def _forward(original: Function) -> Function:
+    import mlx.core as mx
+
+    from edge0_cuda_shims.for_edge0.decoder import ATTRIBUTE, Decoder
+
+    @wraps(original)
+    def forward(self: Any, ids: Any, intra_stage: bool = True) -> Any:
+        if ATTRIBUTE not in vars(self):
+            setattr(self, ATTRIBUTE, Decoder(self, original))
+        decoder = getattr(self, ATTRIBUTE)
+        if len(ids) == 1 and not self._prefill_active:
+            return decoder(ids[0])
+        decoder.hand_back()
+        mx.eval(logits := original(self, ids, intra_stage))
+        return logits
+
+    return forward
+
+
+def _after_hand_back(original: Function) -> Function:
+    from edge0_cuda_shims.for_edge0.decoder import ATTRIBUTE
+
+    @wraps(original)
+    def method(self: Any) -> Any:
+        if decoder := vars(self).get(ATTRIBUTE):
+            decoder.hand_back()
+        return original(self)
+
+    return method
+
+
 def _cap_mlx_cache(original: Function) -> Any:
     """Edge0's default of 256 MB spares a Mac's page cache. On a GPU, it sends most buffers back to the driver."""
     import mlx.core as mx
@@ -83,14 +126,24 @@ def _chat(original: Function) -> Function:
     return chat
 
 
+def _engine(module: str, engine: str) -> list[CheckedPatch]:
+    return [
+        CheckedPatch(module, "load_installed", _load_installed, parameters="model_dir, cfg"),
+        CheckedPatch(module, "core", _never_waiting),
+        CheckedPatch(module, f"{engine}._forward", _forward, parameters="self, ids, intra_stage"),
+        CheckedPatch(module, f"{engine}._prefill_end", _after_hand_back, parameters="self"),
+        CheckedPatch(module, f"{engine}._reset_state", _after_hand_back, parameters="self"),
+    ]
+
+
 _LAYER = "shards, layer_idx, spec, options, shared_cache, prefetch_buffer"
 _SAMPLE = "logits, temperature, top_k, top_p, repetition_penalty, history, seed"
 
 PATCHES = [
     CheckedPatch(selector.MODULE, "backend", selector.renamed),
     CheckedPatch("edge0.streaming.install", "StreamingSwitchGLU", layer_class, parameters=_LAYER),
-    CheckedPatch("edge0.engine.ling", "load_installed", _load_installed, parameters="model_dir, cfg"),
-    CheckedPatch("edge0.engine.qwen", "load_installed", _load_installed, parameters="model_dir, cfg"),
+    *_engine("edge0.engine.ling", "Ling8BEngine"),
+    *_engine("edge0.engine.qwen", "Qwen35Engine"),
     CheckedPatch("edge0.engine.base", "Edge0Engine._cap_mlx_cache", _cap_mlx_cache, parameters=""),
     CheckedPatch("edge0.engine.base", "sample", _sample, parameters=_SAMPLE),
     CheckedPatch("edge0.backends.mlx._impl.bailing_hybrid", "scaled_dot_product_attention", _attention),
