@@ -5,8 +5,6 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Sequence
-from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
 import mlx.core as mx
@@ -14,11 +12,11 @@ import mlx.core as mx
 from backend_cuda.runtime import backend, device
 from backend_cuda.runtime.counters import count
 from backend_cuda.runtime.probe import Gpu
+from backend_cuda.runtime.tracing import transforming
 from backend_cuda.step import caches, reference
 from backend_cuda.step.graph import Node, Runner, Unsupported
 from backend_cuda.step.guard import Guard
 from backend_cuda.step.stand_ins import trace_step
-from backend_cuda.step.trace import transforming
 
 SWITCH = "EDGE0_STEP"
 LARGEST_BATCH = 16
@@ -65,9 +63,9 @@ class Program:
 def _build(outputs: list[Node], gpu: Gpu | None) -> Runner:
     if gpu is None:
         return reference.build(outputs)
-    if not find_spec("backend_cuda.step.chain"):
-        raise Unsupported("no kernel generator is installed")
-    return import_module("backend_cuda.step.chain").build(outputs, gpu)
+    from backend_cuda.step import chain
+
+    return chain.build(outputs, gpu)
 
 
 class Steps:

@@ -60,7 +60,13 @@ def test_batch_generate(cpu, twins, checkpoint, name):
 SERVER = """
 import sys, threading, json, os, backend_cuda
 from mlx_lm.server import main
-threading.Thread(target=lambda: (sys.stdin.read(), print(json.dumps(backend_cuda.stats()), flush=True), os._exit(0))).start()
+
+def report():
+    sys.stdin.read()
+    print(json.dumps(backend_cuda.stats()), flush=True)
+    os._exit(0)
+
+threading.Thread(target=report, daemon=True).start()
 main()
 """
 

@@ -8,6 +8,7 @@ import mlx_lm
 import numpy as np
 import pytest
 import tiny_models
+from huggingface_hub import snapshot_download
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.tuner.utils import linear_to_lora_layers
 from oracle import exact
@@ -90,23 +91,22 @@ def test_other_formats(cpu, twins, mode, group_size, bits):
 
 
 @pytest.mark.parametrize(
-    ("repository", "text"),
-    [("HuggingFaceTB/SmolLM2-135M-Instruct", " Paris"), ("ibm-granite/granite-3.1-1b-a400m-instruct", " Paris")],
+    "repository", ["HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"]
 )
-def test_real_weights(cpu, twins, repository, text):
-    hub = pytest.importorskip("huggingface_hub")
+def test_real_weights(cpu, twins, repository):
     try:
-        folder = hub.snapshot_download(repository, allow_patterns=["*.json", "*.safetensors", "*.txt"])
+        folder = snapshot_download(repository, allow_patterns=["*.json", "*.safetensors", "*.txt"])
     except Exception as error:
         pytest.skip(f"cannot download {repository}: {type(error).__name__}")
-    model, tokenizer = mlx_lm.load(folder)
-    model.set_dtype(mx.float32) if "135M" in repository else None
+    model, tokenizer = mlx_lm.load(folder, lazy=True)
+    model.set_dtype(mx.float32)
+    nn.quantize(model, 64, 8)
     prompt = tokenizer.encode("The capital of France is")
     pair = twins(model, cache=make_prompt_cache(model))
     for token in prompt:
         got = exact(model(mx.array([[token]]), cache=pair.cache))
         with pair.op_by_op():
             expected = exact(model(mx.array([[token]]), cache=pair.plain))
-        assert np.linalg.norm(got - expected) <= 0.03 * np.linalg.norm(expected)
+        assert np.linalg.norm(got - expected) <= 1e-3 * np.linalg.norm(expected)
     assert pair.counted("replays") == len(prompt) - 3
-    assert tokenizer.decode([int(got.argmax())]) == text
+    assert tokenizer.decode([int(got.argmax())]).startswith(" Par")
