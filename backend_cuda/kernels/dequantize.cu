@@ -15,16 +15,16 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   if (units <= 0) return;
   const auto w = Weights<Format>{codes, scales, biases, SHARE}.from_row(share);
   const float scale = Format::GROUP == 16 && globally_scaled ? tensor_scale(*global_scale) : 1.0f;
-  float values[STEPS][8];
+  Vector<float, 8> values[STEPS];
   UNROLL for (int step = 0; step < STEPS; ++step) {
-    w.dequantize(least(i64(step * THREADS + threadIdx.x), units - 1), values[step]);
+    values[step] = w.dequantize(least(i64(step * THREADS + threadIdx.x), units - 1));
   }
   UNROLL for (int step = 0; step < STEPS; ++step) {
     const int unit = step * THREADS + threadIdx.x;
     if (unit >= units) break;
     UNROLL for (int part = 0; part < 8; part += WIDTH) {
       Vector<OUT, WIDTH> v;
-      UNROLL for (int i = 0; i < WIDTH; ++i) v.at[i] = values[step][part + i] * scale;
+      UNROLL for (int i = 0; i < WIDTH; ++i) v.at[i] = values[step].at[part + i] * scale;
       *reinterpret_cast<Vector<OUT, WIDTH>*>(out + share * SHARE + 8 * unit + part) = v;
     }
   }

@@ -83,6 +83,15 @@ template <int BITS_, int GROUP_> struct Minifloat {
 // nvfp4's global scale is the tensor's largest magnitude, which the largest scale times the largest code stands for.
 DEVICE float tensor_scale(float global_scale) { return global_scale / (448.0f * 6.0f); }
 
+// Each weight takes one fused multiply-add, as on Metal.
+template <class F> DEVICE Vector<float, 8> dequantize_unit(u64 unit, typename F::Scale scale, float bias) {
+  u32 pairs[4];
+  F::template codes<f16>(unit, pairs);
+  Vector<float, 8> values;
+  UNROLL for (int i = 0; i < 8; ++i) values.at[i] = fmaf(f16_to_float(pairs[i / 2] >> 16 * (i % 2)), F::scale(scale), bias);
+  return values;
+}
+
 // One quantized matrix, or a stack of them, in MLX's own layout.
 template <class F> struct Weights {
   const u32* codes;
@@ -96,12 +105,10 @@ template <class F> struct Weights {
     return {codes + row * row_words(), scales + row * row_groups(), biases + row * row_groups(), width};
   }
 
-  // Eight weights of the first row, each by one fused multiply-add.
-  DEVICE void dequantize(int unit, float (&values)[8]) const {
-    u32 pairs[4];
-    F::template codes<f16>(read_unit<F::BITS>(codes, unit), pairs);
+  // Eight weights of the first row.
+  DEVICE Vector<float, 8> dequantize(int unit) const {
     const int group = unit / (F::GROUP / 8);
-    const float scale = F::scale(scales[group]), bias = F::BIASED ? float(biases[group]) : -0.0f;
-    UNROLL for (int i = 0; i < 8; ++i) values[i] = fmaf(f16_to_float(pairs[i / 2] >> 16 * (i % 2)), scale, bias);
+    const float bias = F::BIASED ? float(biases[group]) : -0.0f;
+    return dequantize_unit<F>(read_unit<F::BITS>(codes, unit), scales[group], bias);
   }
 };

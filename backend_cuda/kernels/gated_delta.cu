@@ -4,8 +4,8 @@
 // Parameters: the types Q, K, V, G, BETA, STATE and NEW_STATE; DK; PER_CHANNEL decay; MASKED.
 #include "delta_rule.cuh"
 
-using Row = DeltaRow<DK>;
-constexpr int THREADS = 128, ROWS = 16, EACH = ROWS * Row::LANES / THREADS;
+constexpr int THREADS = 128, ROWS = 16, EACH = 2;
+using Row = DeltaRows<DK, EACH>;
 constexpr int SPAN = DK <= 128 ? 8 : DK <= 256 ? 4 : 2, LOADS = SPAN * Row::PADDED / THREADS;
 
 extern "C" __global__ void __launch_bounds__(THREADS)
@@ -40,10 +40,10 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   };
   fetch(0);
 
-  Row rows[EACH];
+  Row rows;
   UNROLL for (int i = 0; i < EACH * Row::OWN; ++i) {
     const int r = i / Row::OWN, key = Row::key(i % Row::OWN);
-    rows[r].state[i % Row::OWN] = key < DK && first_row + own + r < dv ? float(state[(state_row + r) * DK + key]) : 0.0f;
+    rows.state[r][i % Row::OWN] = key < DK && first_row + own + r < dv ? float(state[(state_row + r) * DK + key]) : 0.0f;
   }
 
   for (int from = 0, side = 0; from < tokens; from += SPAN, side ^= 1) {
@@ -59,37 +59,33 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     __syncthreads();
     if (from + SPAN < tokens) fetch(from + SPAN);
 
-    // Lane t of each row keeps token t's output, so that the stores stay out of the recurrence.
-    float outputs[EACH] = {};
+    // The outputs are summed after the span, which keeps that work out of the recurrence.
+    float outputs[Row::LANES] = {};
     const auto advance = [&](int t) {
-      if (MASKED && !scalars[side][t][0].at[3]) return;
-      float values[3][Row::OWN];
+      float values[3][Row::OWN], own_v[EACH];
       UNROLL for (int i = 0; i < (2 + PER_CHANNEL) * Row::OWN; i += 4) {
         const auto four = vectors[side][i / Row::OWN][t][Row::key(i % Row::OWN) / 4];
         UNROLL for (int j = 0; j < 4; ++j) values[i / Row::OWN][i % Row::OWN + j] = four.at[j];
       }
-      UNROLL for (int r = 0; r < EACH; ++r) {
-        const auto own_scalars = scalars[side][t][own + r];
-        UNROLL for (int i = 0; i < (PER_CHANNEL ? 0 : Row::OWN); ++i) values[2][i] = own_scalars.at[2];
-        const float out = rows[r].step(values[0], values[1], values[2], own_scalars.at[0], own_scalars.at[1]);
-        if (threadIdx.x % Row::LANES == t) outputs[r] = out;
-      }
+      const auto head_scalars = scalars[side][t][own];
+      UNROLL for (int r = 0; r < EACH; ++r) own_v[r] = scalars[side][t][own + r].at[0];
+      UNROLL for (int i = 0; i < (PER_CHANNEL ? 0 : Row::OWN); ++i) values[2][i] = head_scalars.at[2];
+      rows.step(values[0], values[1], values[2], own_v, head_scalars.at[1], outputs + EACH * t);
     };
-    if (from + SPAN <= tokens) {
+    if (!MASKED && from + SPAN <= tokens) {
       UNROLL for (int t = 0; t < SPAN; ++t) advance(t);
     } else {
-      for (int t = 0; t < tokens - from; ++t) advance(t);
-    }
-    const int t = threadIdx.x % Row::LANES;
-    UNROLL for (int r = 0; r < EACH; ++r) {
-      if (t < least(SPAN, tokens - from) && first_row + own + r < dv) {
-        y[((start + from + t) * heads + head) * dv + first_row + own + r] = outputs[r];
+      UNROLL for (int t = 0; t < SPAN; ++t) {
+        if (from + t < tokens && scalars[side][t][0].at[3]) advance(t);
       }
     }
+    const float output = sum_and_scatter(outputs);
+    const int t = threadIdx.x % Row::LANES / EACH, row = first_row + own + threadIdx.x % EACH;
+    if (t < least(SPAN, tokens - from) && row < dv) y[((start + from + t) * heads + head) * dv + row] = output;
   }
 
   UNROLL for (int i = 0; i < EACH * Row::OWN; ++i) {
     const int r = i / Row::OWN, key = Row::key(i % Row::OWN);
-    if (key < DK && first_row + own + r < dv) new_state[(state_row + r) * DK + key] = rows[r].state[i % Row::OWN];
+    if (key < DK && first_row + own + r < dv) new_state[(state_row + r) * DK + key] = rows.state[r][i % Row::OWN];
   }
 }

@@ -37,9 +37,9 @@ DEVICE u32 row_block() { return blockIdx.z * gridDim.y + blockIdx.y; }
 __device__ __noinline__ float unaligned_dot(const X* x, Weights<Format> w) {
   float sum = 0;
   for (int unit = 0; unit < w.width / 8; ++unit) {
-    float values[8], part = 0;
-    w.dequantize(unit, values);
-    UNROLL for (int i = 0; i < 8 * COLUMNS_PER_ROW; ++i) part += values[i % 8] * x[i / 8 * w.width + 8 * unit + i % 8];
+    const auto values = w.dequantize(unit);
+    float part = 0;
+    UNROLL for (int i = 0; i < 8 * COLUMNS_PER_ROW; ++i) part += values.at[i % 8] * x[i / 8 * w.width + 8 * unit + i % 8];
     sum += part;
   }
   return sum;

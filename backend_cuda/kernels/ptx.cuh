@@ -109,6 +109,52 @@ DEVICE void wait_for_copies() {
 #endif
 }
 
+// Ask for `bytes` to be brought into L2. `thread` of `threads` does its share.
+DEVICE void prefetch(const void* from, u32 bytes, u32 thread, u32 threads) {
+  const u64 start = __cvta_generic_to_global(from);
+#if __CUDA_ARCH__ >= 900
+  const u32 whole = (u32(start) % 16 + bytes) / 16 * 16;
+  if (thread == 0 && whole) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start / 16 * 16), "r"(whole));
+#else
+  _Pragma("unroll 1") for (u32 at = 64 * thread; at < bytes; at += 64 * threads) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(start + at));
+  }
+#endif
+}
+
+// Counters that order blocks: what a block wrote before it adds is visible to one that has read the sum.
+DEVICE void add_releasing(u32* counter) { asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory"); }
+
+DEVICE u32 take_ticket(u32* counter) {
+  u32 before;
+  asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], 1;" : "=r"(before) : "l"(counter) : "memory");
+  return before;
+}
+
+// Gives up after about a minute, so that a fault ends in an error rather than a hang.
+DEVICE void wait_until(const u32* counter, u32 target) {
+  _Pragma("unroll 1") for (u32 tries = 0; tries < 1u << 27; ++tries) {
+    u32 seen;
+    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
+    if (seen >= target) return;
+  }
+  __trap();
+}
+
+DEVICE void record_latest_time(u64* nanoseconds) {
+  asm volatile("{ .reg .u64 t; mov.u64 t, %globaltimer; red.global.max.u64 [%0], t; }" ::"l"(nanoseconds) : "memory");
+}
+
+// A kernel's parameter by number, given its first. All up to that one must be 8 bytes wide.
+DEVICE u64 parameter(const u64& first, u32 index) {
+  const u64* all = &first;
+  asm("" : "+l"(all));
+  return all[index];
+}
+
+// A pointer that was kept as a number. Knowing its space lets loads move past stores to shared memory.
+template <class T> DEVICE T* global_pointer(u64 address) { return static_cast<T*>(__cvta_global_to_generic(address)); }
+
 // Hopper only: d (64 x 8 USED) = a (64x16) * b, plus d if `add`. Four warps call it, each with 16 rows as for `mma`.
 // It runs in the background: put calls between `wide_begin` and `wide_end`, and read d only after `wide_ready`.
 //

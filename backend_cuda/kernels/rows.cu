@@ -1,4 +1,5 @@
 // out[i] = x[indices[i]] for rows of `pieces` x sizeof(Piece) bytes, or a plain copy unless `indexed`.
+// Each `indexed` consecutive indices pick from their own block of `x_rows` rows.
 // Negative indices count from the end, and others are clamped. Parameters: INDEX, BYTES per piece, THREADS, STEPS.
 #include "types.cuh"
 
@@ -17,8 +18,10 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     if (first + at >= total) break;
     u64 source = first + at;
     if (indexed) {
-      const i64 index = indices[first_row + piece / pieces];
-      source = least(u64(index < 0 ? index + x_rows : index), u64(x_rows - 1)) * pieces + piece % pieces;
+      const u32 row = first_row + piece / pieces, block = indexed == rows ? 0 : row / indexed;
+      const i64 index = indices[row];
+      source = u64(block) * x_rows + least(u64(index < 0 ? index + x_rows : index), u64(x_rows - 1));
+      source = source * pieces + piece % pieces;
     }
     if (BYTES >= 4 && is_aligned(x, BYTES)) {
       values[step] = reinterpret_cast<const Word*>(x)[source];

@@ -23,7 +23,7 @@ template <class T> __device__ constexpr T least(T a, T b) { return a < b ? a : b
 template <class T> __device__ constexpr T most(T a, T b) { return a > b ? a : b; }
 
 // N consecutive values that move in one instruction.
-template <class T, int N> struct alignas(sizeof(T) * N) Vector {
+template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector {
   T at[N];
 };
 using Words4 = Vector<u32, 4>;

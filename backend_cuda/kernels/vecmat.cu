@@ -19,11 +19,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) KERNEL(PRODUCT_INPUTS, OUT
 
   float sums[TOKENS][8] = {};
   _Pragma("unroll 4") for (int row = threadIdx.x / 8; row < k; row += THREADS / 8) {
-    float values[8];
-    w.from_row(row).dequantize(unit, values);
+    const auto values = w.from_row(row).dequantize(unit);
     UNROLL for (int j = 0; j < TOKENS; ++j) {
       const float activation = x[u64(least(j, tokens - 1)) * k + row];
-      UNROLL for (int i = 0; i < 8; ++i) sums[j][i] = fmaf(activation, values[i], sums[j][i]);
+      UNROLL for (int i = 0; i < 8; ++i) sums[j][i] = fmaf(activation, values.at[i], sums[j][i]);
     }
   }
   UNROLL for (int i = 0; i < 8 * TOKENS; ++i) {

@@ -7,3 +7,6 @@ dequantize = mx.dequantize
 gather_qmm = mx.gather_qmm
 quantize = mx.quantize
 quantized_matmul = mx.quantized_matmul
+getitem = mx.array.__getitem__
+rope = mx.fast.rope
+take_along_axis = mx.take_along_axis

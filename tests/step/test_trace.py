@@ -8,9 +8,10 @@ import pytest
 from oracle import exact, normal, weights
 
 from backend_cuda.ops import gated_delta
+from backend_cuda.runtime.tracing import transforming
 from backend_cuda.step import reference
 from backend_cuda.step.graph import MAPS, Unsupported, walk
-from backend_cuda.step.trace import trace, transforming
+from backend_cuda.step.trace import trace
 
 pytestmark = pytest.mark.usefixtures("cpu")
 

@@ -1,0 +1,35 @@
+"""The common forms of indexing by an array. Stock MLX moves one element per thread, and compiles for seconds first."""
+
+from typing import Any
+
+import mlx.core as mx
+
+from backend_cuda.ops.rows import take_rows
+from backend_cuda.runtime import device, stock
+from backend_cuda.runtime.device import Stream
+from backend_cuda.runtime.probe import Gpu
+from backend_cuda.runtime.tracing import transforming
+
+_LARGEST = 2**31 - 1
+
+
+def getitem(x: mx.array, key: Any) -> mx.array:
+    """Return ``x[key]``."""
+    if type(key) is mx.array and (gpu := _target(x, key)):
+        return take_rows(x, key, gpu)
+    return stock.getitem(x, key)
+
+
+def take_along_axis(a: mx.array, /, indices: mx.array, axis: int | None = None, *, stream: Stream = None) -> mx.array:
+    """Take values as ``mx.take_along_axis`` does."""
+    plain = stream is None and type(a) is type(indices) is mx.array and axis in (-1, a.ndim - 1)
+    if plain and indices.ndim and a.shape[:-1] == indices.shape[:-1] and (gpu := _target(a, indices)):
+        return take_rows(a, indices, gpu, a.ndim - 1)
+    return stock.take_along_axis(a, indices, axis, stream=stream)
+
+
+def _target(x: mx.array, indices: mx.array) -> Gpu | None:
+    """The kernel has no derivative, so transformations keep MLX's own op."""
+    fits = x.ndim and 0 < x.size <= _LARGEST and 0 < indices.size <= _LARGEST
+    gpu = device.target() if fits and mx.issubdtype(indices.dtype, mx.integer) else None
+    return gpu if gpu and not transforming() else None

@@ -1,0 +1,52 @@
+"""Indexing and RoPE equal stock MLX on the CPU."""
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from oracle import assert_accurate, exact, normal
+
+import backend_cuda
+from backend_cuda.runtime import stock
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "index"),
+    [
+        ((50, 1, 256), mx.bfloat16, np.uint32),
+        ((50, 9), mx.float16, np.int64),
+        ((50,), mx.float32, np.int32),
+        ((50, 3), mx.uint8, np.int8),
+    ],
+)
+def test_rows(kernels, shape, dtype, index):
+    x = mx.abs(normal(shape) * 20).astype(dtype)[1:]
+    indices = np.random.default_rng(0).integers(0 if index == np.uint32 else -49, 49, (7, 11)).astype(index)
+    np.testing.assert_array_equal(exact(x[mx.array(indices)]), exact(x)[indices])
+    np.testing.assert_array_equal(exact(x[mx.array(3)]), exact(x)[3])
+    assert backend_cuda.stats()["kernels"] == {"rows": 2}
+
+
+def test_take_along_the_last_axis(kernels):
+    x, indices = normal((3, 5, 16)), np.random.default_rng(0).integers(-16, 16, (3, 5, 4), np.int32)
+    np.testing.assert_array_equal(
+        exact(mx.take_along_axis(x, mx.array(indices), -1)), np.take_along_axis(exact(x), indices, -1)
+    )
+    assert backend_cuda.stats()["kernels"] == {"rows": 1}
+
+
+def test_transformations_keep_stock_indexing(backend):
+    gradient = mx.grad(lambda x: x[mx.array([2, 2, 0], mx.uint32)].sum())(mx.zeros(3))
+    assert gradient.tolist() == [1, 0, 2] and not backend_cuda.stats()["kernels"]
+
+
+@pytest.mark.parametrize(
+    ("dims", "traditional", "base", "dtype"),
+    [(64, False, 1e4, mx.bfloat16), (24, True, None, mx.float32), (16, False, 1e6, mx.float32)],
+)
+def test_rope(kernels, dims, traditional, base, dtype):
+    x = normal((2, 130, 3, 64), dtype).swapaxes(1, 2)
+    freqs = None if base else mx.array(1.0 + np.arange(dims // 2, dtype=np.float32) ** 2)
+    options = {"traditional": traditional, "base": base, "scale": 0.5, "offset": 7, "freqs": freqs}
+    expected = exact(stock.rope(x.astype(mx.float32), dims, **options, stream=mx.cpu))
+    assert_accurate(mx.fast.rope(x, dims, **options), expected, dtype)
+    assert backend_cuda.stats()["kernels"] == {"rope": 1}
