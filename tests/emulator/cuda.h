@@ -145,6 +145,9 @@ template <class T> T __shfl_xor_sync(unsigned, T value, int mask) {
 template <class T> T atomicAdd(T* at, T value) { return std::exchange(*at, *at + value); }
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+inline float __fmul_rn(float a, float b) { return a * b; }
+inline float __fdividef(float a, float b) { return a / b; }
+#define __expf expf
 inline float rsqrtf(float value) { return 1 / sqrtf(value); }
 
 inline unsigned __byte_perm(unsigned a, unsigned b, unsigned selector) {

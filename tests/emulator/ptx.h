@@ -45,6 +45,16 @@ inline const void* row_address(const void* base, u32 row, u32 pitch) { return (c
 inline void copy_async(Words4* to, const void* from, bool valid) { *to = valid ? load_once<4>(from) : Words4{}; }
 inline void wait_for_copies() {}
 
+inline void prefetch(const void*, u32, u32, u32) {}
+inline void add_releasing(u32* counter) { ++*counter; }
+inline u32 take_ticket(u32* counter) { return (*counter)++; }
+inline void wait_until(const u32* counter, u32 target) {
+  if (*counter < target) fputs("a block waits for a later one\n", stderr), abort();
+}
+inline void record_latest_time(u64* nanoseconds) { *nanoseconds = 1000 * (blockIdx.x + 1); }
+inline u64 parameter(const u64&, u32 index) { return *static_cast<u64*>(emulator::arguments[index]); }
+template <class T> T* global_pointer(u64 address) { return reinterpret_cast<T*>(address); }
+
 template <class H, int USED, int ALL> void wide_mma(float (&d)[ALL][4], const u32 (&a)[4], const Words4* b, bool add) {
   const int g = emulator::thread() % 32 / 4, t = emulator::thread() % 4;
   for (int j = 0; j < USED; ++j) {

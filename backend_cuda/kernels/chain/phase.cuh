@@ -1,0 +1,44 @@
+// A whole decode step as one launch. Its blocks are grouped into phases, and each waits only for the phases it reads.
+//
+// The GPU starts blocks in order, and a phase reads only earlier ones, so what a block waits for is always running or
+// done. Meanwhile it sits on a multiprocessor and prefetches its weights. That hides both the launch and the memory
+// latency that separate kernels would pay.
+#include "reduce.cuh"
+
+constexpr int THREADS = 256, WARPS = THREADS / 32;
+
+// The block's arguments lead its shared memory. The first three are its phase's body, first block and counter.
+DEVICE u64& argument(int index) { return reinterpret_cast<u64*>(shared_bytes())[index]; }
+template <class T> DEVICE T* pointer(int index) { return global_pointer<T>(argument(index)); }
+template <class T> DEVICE T* local(int offset) { return reinterpret_cast<T*>(shared_bytes() + offset); }
+
+// `table` starts with a (first, count) for each block, naming its entries. An entry (slot, value) gives the argument
+// value + the kernel's parameter `slot`. Past the `pointers`, slots name the `integers`, of which the first is zero.
+template <class Integers> DEVICE void load_arguments(const u64& first, u32 pointers, Integers integers) {
+  const auto* table = global_pointer<const Vector<u32, 2>>(first);
+  const auto span = table[blockIdx.x];
+  for (u32 i = threadIdx.x; i < span.at[1]; i += THREADS) {
+    const auto entry = table[span.at[0] + i];
+    const u32 slot = entry.at[0];
+    argument(i) = entry.at[1] + (slot < pointers ? parameter(first, slot) : u64(integers(slot - pointers)));
+  }
+  __syncthreads();
+}
+
+// Wait for `count` phases. From argument `first` on, each has its counter and its number of blocks.
+DEVICE void wait_for_phases(int first, int count) {
+  for (int i = threadIdx.x; i < count; i += THREADS) wait_until(pointer<u32>(first + 2 * i), argument(first + 2 * i + 1));
+  __syncthreads();
+}
+
+DEVICE void finish_block(bool timed) {
+  __syncthreads();
+  if (threadIdx.x) return;
+  add_releasing(pointer<u32>(2));
+  if (timed) record_latest_time(pointer<u64>(2) + 1);
+}
+
+// Prefetch this block's share of an array that its whole phase reads.
+DEVICE void prefetch_share(int index, u32 bytes, u32 share, u32 block) {
+  if (block * share < bytes) prefetch(pointer<u8>(index) + block * share, least(share, bytes - block * share), threadIdx.x, THREADS);
+}

@@ -1,0 +1,175 @@
+"""Turn a schedule into one kernel's source and its table of arguments.
+
+Layers that are alike share their code: a phase's body names its arrays only by argument number.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from backend_cuda.runtime.launch import ceil_div
+from backend_cuda.runtime.probe import Gpu
+from backend_cuda.step.chain import phases
+from backend_cuda.step.chain.body import OWN_ARGUMENTS, Argument, Body
+from backend_cuda.step.chain.schedule import Phase, Schedule, cone, size
+from backend_cuda.step.graph import Node, Unsupported, walk
+
+LINE = 128
+"""Buffers and counters start on their own cache lines, so that no line is read before it is complete."""
+
+_MOST_PARAMETERS = 4000  # Of 8 bytes, in CUDA's 32 KB.
+_WIDE_BYTES = 6 << 20  # Products smaller than this leave half the GPU free for the next phases to prefetch on.
+_HEADERS = ("chain/elements.cuh", "chain/matvec.cuh", "chain/attention.cuh", "delta_rule.cuh")
+
+
+@dataclass
+class Placed:
+    """A phase as it is launched."""
+
+    phase: Phase
+    body: int
+    blocks: int
+    arguments: list[Argument]
+
+
+class Program:
+    """The kernel's parameters are the table, the counters, ``arrays``, the scratch buffer, ``fresh`` and integers."""
+
+    def __init__(self, schedule: Schedule, gpu: Gpu) -> None:
+        self.schedule = schedule
+        nodes = walk(schedule.results)
+        self.weights = [node for node in nodes if node.op == "weight"]
+        self.inputs = [node for node in nodes if node.op == "input"]
+        self.integers = [node for node in nodes if node.op == "integer"]
+        self.fresh = [node for node in schedule.results if node.op != "cache_write"]
+        self.pointers = 3 + len(self.weights) + len(self.inputs) + len(self.fresh)
+        if self.pointers + len(self.integers) > _MOST_PARAMETERS:
+            raise Unsupported(f"a step that uses over {_MOST_PARAMETERS} arrays")
+        self.bodies: dict[str, int] = {}
+        self.placed: list[Placed] = []
+        locals_bytes = self._write(gpu)
+        self._locals = ceil_div(OWN_ARGUMENTS + max(len(each.arguments) for each in self.placed), 64) * 512
+        self.shared_bytes = self._locals + locals_bytes
+        if self.shared_bytes > gpu.shared_bytes:
+            raise Unsupported("a sort or reduction too large for shared memory")
+        self.blocks = sum(each.blocks for each in self.placed)
+        self.scratch_bytes, self.counter_bytes = LINE, LINE * len(self.placed)
+        self.table = self._tabulate()
+
+    def _write(self, gpu: Gpu) -> int:
+        """Write one body for each shape of phase, and return the most shared memory that one needs."""
+        together: defaultdict[int, int] = defaultdict(int)
+        for phase in self.schedule.phases:
+            together[phase.time] += weight_bytes(phase)
+        written: dict[Any, tuple[int, int, list[tuple[str, Any]]]] = {}
+        shared_bytes = 0
+        for phase in self.schedule.phases:
+            total = together[phase.time]
+            slots = gpu.processors * (phases.RESIDENT if total > _WIDE_BYTES else 1)
+            share = slots * weight_bytes(phase) // max(total, 1)
+            nodes, shape = self._signature(phase)
+            if (shape, share) not in written:
+                body = Body(self.schedule, phase)
+                phases.write(body, gpu, share)
+                number = self.bodies.setdefault(body.text(), len(self.bodies))
+                pattern = [
+                    (kind, [nodes.index(x)] if isinstance(x, Node) else x) for kind, x in body.arguments.values()
+                ]
+                written[shape, share] = number, body.blocks, pattern
+                shared_bytes = max(shared_bytes, body.shared_bytes)
+            number, blocks, pattern = written[shape, share]
+            arguments = [(kind, nodes[x[0]] if isinstance(x, list) else x) for kind, x in pattern]
+            self.placed.append(Placed(phase, number, blocks, arguments))
+        return shared_bytes
+
+    def _signature(self, phase: Phase) -> tuple[list[Node], tuple[Any, ...]]:
+        """Return the nodes that the phase touches, and everything about them that its code depends on."""
+        schedule = self.schedule
+        nodes = list(cone([phase.root, *phase.epilogue], lambda node: schedule.is_read(node, phase)))
+        numbers = {node: i for i, node in enumerate(nodes)}
+        sources = list(dict.fromkeys(schedule.storing[node] for node in nodes if schedule.is_read(node, phase)))
+        times = sorted({source.time for source in sources})
+
+        def describe(node: Node) -> tuple[Any, ...]:
+            if schedule.is_read(node, phase):
+                source = schedule.storing[node]
+                return node.shape, node.dtype, sources.index(source), times.index(source.time)
+            attrs = None if node.op in ("weight", "input", "integer") else repr(node.attrs)
+            roles = phase.computes(node), node in phase.stores
+            return node.shape, node.dtype, node.op, attrs, roles, *(numbers[each] for each in node.inputs)
+
+        return nodes, tuple(map(describe, nodes))
+
+    def _tabulate(self) -> np.ndarray:
+        """Lay out the scratch buffer, and return the table that ``load_arguments`` reads."""
+        arrays = [*self.weights, *self.inputs]
+        counters, scratch, zero = 1, 2 + len(arrays), self.pointers
+        entries = {node: (2 + i, 0) for i, node in enumerate(arrays)}
+        entries |= {node: (scratch + 1 + i, 0) for i, node in enumerate(self.fresh)}
+        entries |= {node: (zero + 1 + i, 0) for i, node in enumerate(self.integers)}
+        numbers = {each.phase: i for i, each in enumerate(self.placed)}
+
+        def reserve(kind: str, count: int) -> tuple[int, int]:
+            slot, name = (scratch, "scratch_bytes") if kind == "scratch" else (counters, "counter_bytes")
+            start = getattr(self, name)
+            setattr(self, name, start + ceil_div(count, LINE) * LINE)
+            return slot, start
+
+        def entry(kind: str, value: Any) -> tuple[int, int]:
+            if kind in ("scratch", "zeros"):
+                return reserve(kind, value)
+            if kind == "capacity":
+                return zero, value.shape[2]
+            if kind in ("counter", "blocks"):
+                number = numbers[self.schedule.storing[value]]
+                return (counters, LINE * number) if kind == "counter" else (zero, self.placed[number].blocks)
+            if value not in entries:
+                entries[value] = reserve("scratch", size(value) * value.dtype.size)
+            return entries[value]
+
+        spans, rows, first = [], list[tuple[int, int]](), 0
+        for number, each in enumerate(self.placed):
+            spans.append((self.blocks + len(rows), OWN_ARGUMENTS + len(each.arguments)))
+            rows += [(zero, each.body), (zero, first), (counters, LINE * number)]
+            rows += [entry(*argument) for argument in each.arguments]
+            first += each.blocks
+        if self.scratch_bytes >= 2**31:
+            raise Unsupported("a step with over 2 GB of intermediate values")
+        return np.concatenate([np.repeat(spans, [each.blocks for each in self.placed], 0), rows]).astype(np.uint32)
+
+    @property
+    def source(self) -> str:
+        integers = "".join(f"slot == {i + 1} ? i{i} : " for i in range(len(self.integers)))
+        return "\n".join(
+            [
+                *(f'#include "{header}"' for header in _HEADERS),
+                f"constexpr int LOCALS = {self._locals};",
+                *(
+                    f"__device__ __noinline__ void body{i}(const u32 block) {{\n{text}\n}}"
+                    for text, i in self.bodies.items()
+                ),
+                f'extern "C" __global__ void __launch_bounds__(THREADS, {phases.RESIDENT}) KERNEL(',
+                parameters(self.pointers)
+                + "".join(f", int i{i}" for i in range(len(self.integers)))
+                + ", int timed) {",
+                f"load_arguments(first, {self.pointers}, [=](u32 slot) {{ return {integers}0; }});",
+                "const u32 block = blockIdx.x - u32(argument(1));",
+                "switch (u32(argument(0))) {",
+                *(f"case {i}: body{i}(block); break;" for i in self.bodies.values()),
+                "}\nfinish_block(timed);\n}",
+            ]
+        )
+
+
+def parameters(count: int) -> str:
+    """Declare ``count`` pointers, which the kernel reads by number."""
+    return "const __grid_constant__ u64 first" + ", u64" * (count - 1)
+
+
+def weight_bytes(phase: Phase) -> int:
+    """Return the packed bytes that a quantized product reads, or 0 for another phase."""
+    if phase.root.op != "matvec":
+        return 0
+    return phase.root.shape[0] * sum(x.shape[-2] * x.shape[-1] * x.dtype.size for x in phase.root.inputs[2:])

@@ -1,0 +1,176 @@
+"""Write the code for one element of a node. Layout ops only change the place, so they cost nothing."""
+
+from collections.abc import Callable
+from math import gcd
+
+import mlx.core as mx
+
+from backend_cuda.runtime.launch import C_TYPES
+from backend_cuda.step.chain import index, spelling
+from backend_cuda.step.chain.body import Body
+from backend_cuda.step.chain.index import ZERO, Index, Place, flatten, variable
+from backend_cuda.step.chain.schedule import reduced_length, size
+from backend_cuda.step.chain.spelling import converted, held
+from backend_cuda.step.chain.tiles import Tiles, read
+from backend_cuda.step.graph import Node, Unsupported
+
+_PREFETCHED_BYTES = 2 << 20
+_MOST_UPDATES = 128
+
+
+def replaced(place: Place, axis: int, *indices: Index) -> Place:
+    return (*place[:axis], *indices, *place[axis + 1 :])
+
+
+class Values:
+    def __init__(self, body: Body) -> None:
+        self.body = body
+        self.tiles = Tiles(body, self.at)
+
+    def at(self, node: Node, place: Place) -> str:
+        """Return a variable or a literal that holds ``node[place]``."""
+        known = self.body.current.known
+        if (node, place) not in known:
+            stored = node.op in ("input", "weight") or self.body.schedule.is_read(node, self.body.phase)
+            known[node, place] = (self._load if stored else getattr(self, f"_{node.op}"))(node, place)
+        return known[node, place]
+
+    def assume(self, node: Node, place: Place, text: str) -> None:
+        """Give the value that a kernel has computed for the root of its phase."""
+        self.body.current.known[node, place] = self._let(node, converted(text, node.dtype))
+
+    def pointer(self, node: Node, constant: bool = True) -> str:
+        if constant and node in self.body.schedule.storing:
+            self.body.current.loads[node] = None
+        return f"pointer<{'const ' * constant}{C_TYPES[node.dtype]}>({self.body.argument('pointer', node)})"
+
+    def cache_offset(self, buffer: Node, place: Place) -> Index:
+        """The capacity is an argument, so that a cache can grow with no new compile."""
+        head = flatten(place[:2], buffer.shape[:2])
+        capacity = f"u32(argument({self.body.argument('capacity', buffer)}))"
+        return (variable(f"({head} * {capacity})", size(buffer)) + place[2]) * buffer.shape[3] + place[3]
+
+    def old_row(self, write: Node, place: Place) -> str:
+        """Read a ``cache_write``'s buffer as it was."""
+        buffer = write.inputs[0]
+        text = read(self.body, self.pointer(buffer), self.cache_offset(buffer, place), gcd(buffer.shape[3], 8))
+        return self._let(buffer, text)
+
+    def new_row(self, write: Node, place: Place) -> str:
+        return self.tiles.cached(write.inputs[1], replaced(place, 2, ZERO))
+
+    def _let(self, node: Node, text: str) -> str:
+        return self.body.let(held(node.dtype), text)
+
+    def _load(self, node: Node, place: Place) -> str:
+        if size(node) >= 2**32:
+            raise Unsupported("an unquantized array of over 2^32 elements")
+        if node.op in ("input", "weight") and 64 < size(node) * node.dtype.size <= _PREFETCHED_BYTES:
+            self.body.early[node] = None
+        # An input may be a view at any offset.
+        width = 1 if node.op == "input" else gcd(size(node), 8, 16 // node.dtype.size)
+        return self._let(node, read(self.body, self.pointer(node), flatten(place, node.shape), width))
+
+    def _integer(self, node: Node, place: Place) -> str:
+        return self._let(node, f"argument({self.body.argument('integer', node)})")
+
+    def _scalar(self, node: Node, place: Place) -> str:
+        return spelling.literal(mx.array(node.attrs["value"], node.dtype).item(), node.dtype)
+
+    def _iota(self, node: Node, place: Place) -> str:
+        return f"int({place[0]})"
+
+    def _map(self, node: Node, place: Place) -> str:
+        operands = [self.at(each, place) for each in node.inputs]
+        return self._let(node, spelling.elementwise(node.attrs["name"], operands, node.dtype))
+
+    def _cast(self, node: Node, place: Place) -> str:
+        return self._let(node, converted(self.at(node.inputs[0], place), node.dtype))
+
+    def _reshape(self, node: Node, place: Place) -> str:
+        return self.at(node.inputs[0], index.reshape(place, node.shape, node.inputs[0].shape))
+
+    def _broadcast(self, node: Node, place: Place) -> str:
+        [x] = node.inputs
+        own = place[len(place) - len(x.shape) :]
+        return self.at(x, tuple(ZERO if length == 1 else i for i, length in zip(own, x.shape, strict=True)))
+
+    def _transpose(self, node: Node, place: Place) -> str:
+        return self.at(node.inputs[0], tuple(place[node.attrs["axes"].index(axis)] for axis in range(len(place))))
+
+    def _slice(self, node: Node, place: Place) -> str:
+        axes = zip(place, node.attrs["starts"], node.attrs["steps"], strict=True)
+        return self.at(node.inputs[0], tuple(i * step + start for i, start, step in axes))
+
+    def _concatenate(self, node: Node, place: Place) -> str:
+        """Compute every part that the place may fall in, and pick one: no branch holds up the loads."""
+        axis, end, text = node.attrs["axis"], node.shape[node.attrs["axis"]], ""
+        for part in reversed(node.inputs):
+            start = end - part.shape[axis]
+            if (place[axis].low < end and (place[axis].high >= start)) or not (text or start):
+                value = self.at(part, replaced(place, axis, (place[axis] + -start).clamped(end - start)))
+                text = f"{place[axis]} < {end}u ? {value} : {text}" if text else value
+            end = start
+        return self._let(node, text)
+
+    def _position(self, indices: Node, place: Place, length: int) -> Index:
+        return variable(self.body.let("u32", f"wrap({self.at(indices, place)}, {length})"), length)
+
+    def _take(self, node: Node, place: Place) -> str:
+        (x, indices), axis = node.inputs, node.attrs["axis"]
+        end = axis + len(indices.shape)
+        return self.at(x, (*place[:axis], self._position(indices, place[axis:end], x.shape[axis]), *place[end:]))
+
+    def _take_along(self, node: Node, place: Place) -> str:
+        (x, indices), axis = node.inputs, node.attrs["axis"]
+        return self.at(x, replaced(place, axis, self._position(indices, place, x.shape[axis])))
+
+    def _put_along(self, node: Node, place: Place) -> str:
+        (x, indices, updates), axis = node.inputs, node.attrs["axis"]
+        if indices.shape[axis] > _MOST_UPDATES:
+            raise Unsupported(f"a scatter of over {_MOST_UPDATES} values along one axis")
+        value = self.at(x, place)
+        for i in range(indices.shape[axis]):
+            source = replaced(place, axis, Index(i))
+            target = self._position(indices, source, x.shape[axis])
+            value = self._let(node, f"{target} == {place[axis]} ? {self.at(updates, source)} : {value}")
+        return value
+
+    def _fold(self, node: Node, place: Place, kind: str, term: Callable[[Place, Index], str]) -> str:
+        if reduced_length(node):
+            return self._let(node, converted(self.tiles.reduced(node, place, kind, term), node.dtype))
+        total, *terms = (term(place, Index(i)) for i in range(node.inputs[0].shape[-1]))
+        for each in terms:
+            total = self._let(node, f"{spelling.combine(kind)}({total}, {each})")
+        return self._let(node, converted(total, node.dtype))
+
+    def _reduce(self, node: Node, place: Place) -> str:
+        return self._fold(node, place, node.attrs["kind"], lambda row, i: self.at(node.inputs[0], (*row[:-1], i)))
+
+    def _matmul(self, node: Node, place: Place) -> str:
+        x, w = node.inputs
+        # Each row of x is read for many outputs, so keep it in shared memory if it fits.
+        left = self.tiles.cached if reduced_length(node) and x.shape[-1] <= 8192 and node.shape[-1] > 256 else self.at
+
+        def term(at: Place, i: Index) -> str:
+            return self._let(node, f"multiply({left(x, (*at[:-1], i))}, {self.at(w, (*at[:-2], at[-1], i))})")
+
+        return self._fold(node, place, "sum", term)
+
+    def _argsort(self, node: Node, place: Place) -> str:
+        return self.tiles.sorted(node, place)
+
+    def _dequantize(self, node: Node, place: Place) -> str:
+        (w, scales, *biases), format, row = node.inputs, node.attrs["format"], place[:-1]
+        unit, code = divmod(place[-1], 8)
+        first, byte = divmod(unit * format.bits, 4)
+        last = divmod(unit * format.bits + (format.bits - 1), 4)[0]
+        group = (*row, divmod(place[-1], format.group_size)[0])
+        words = f"({self.at(w, (*row, first))} | u64({self.at(w, (*row, last))}) << 32) >> 8 * {byte}"
+        bias = self.at(biases[0], group) if biases else "-0.0f"
+        values = self.body.let("auto", f"dequantize_unit<{format}>({words}, {self.at(scales, group)}, {bias})")
+        return self._let(node, converted(f"{values}.at[{code}]", node.dtype))
+
+    def _cache_write(self, node: Node, place: Place) -> str:
+        is_new = f"{place[2]} == u32({self.at(node.inputs[2], ())})"
+        return self._let(node, f"{is_new} ? {self.new_row(node, place)} : {self.old_row(node, place)}")
