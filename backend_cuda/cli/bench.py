@@ -1,0 +1,97 @@
+"""Time models beside stock MLX: published sizes with random weights, or your own."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from backend_cuda.cli import CommandError, demo, select_backend
+from backend_cuda.runtime.backend import VARIABLE
+from backend_cuda.synthetic.configs import CONFIGS, HEADLINE
+
+MODEL_HELP = f"a folder, a Hugging Face name, or one of: {', '.join(CONFIGS)}"
+Figures = dict[str, dict[str, float]]
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("models", nargs="*", metavar="MODEL", default=HEADLINE, help=MODEL_HELP)
+    parser.add_argument("--full", action="store_true", help="add long contexts, top-p, a batch of 8 and LoRA")
+    parser.add_argument("--no-stock", action="store_true", help="skip stock MLX, which compiles for minutes")
+    parser.add_argument("--json", type=Path, help="write the figures to this file")
+    parser.add_argument("--chart", type=Path, help="draw them in this PNG or SVG file (needs matplotlib)")
+
+
+def load(name: str) -> Any:
+    if name not in CONFIGS:
+        return demo.load(name)[0]
+    if not find_spec(f"mlx_lm.models.{CONFIGS[name]['model_type']}"):
+        raise CommandError(f"{name} needs a newer mlx-lm")
+    from backend_cuda.synthetic import models
+
+    return models.build(name)
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.chart and not find_spec("matplotlib"):
+        raise CommandError("--chart needs matplotlib: pip install matplotlib")
+    backend = select_backend()
+
+    import mlx.core as mx
+
+    from backend_cuda.cli import timing
+
+    card = mx.device_info().get("device_name", "CPU")
+    print(f"{card}, MLX {mx.__version__}, backend {backend}. Tokens per second:")
+    results: dict[str, Figures] = {backend: {}}
+    for name in args.models:
+        figures = results[backend][name] = {}
+        print(f"{name:16}", end="", flush=True)
+        for label, value in timing.measure(load(name), args.full):
+            figures[label] = value
+            print(f"  {label} {value:,.{2 if value < 10 else 0}f}", end="", flush=True)
+        print()
+        mx.clear_cache()
+    if backend != "mlx" and not args.no_stock:
+        results["mlx"] = _stock(args.models)
+    if args.json:
+        args.json.write_text(json.dumps({"card": card, "mlx": mx.__version__, "backends": results}, indent=1))
+    if args.chart:
+        draw(results, card, args.chart)
+
+
+def _stock(names: list[str]) -> Figures:
+    with tempfile.TemporaryDirectory() as folder:
+        report = Path(folder, "stock.json")
+        command = [sys.executable, "-m", "backend_cuda.cli", "bench", "--json", str(report), "--", *names]
+        child = subprocess.run(command, env=os.environ | {VARIABLE: "mlx"}, stderr=subprocess.PIPE, text=True)
+        if child.returncode:
+            print("\nStock MLX failed:", child.stderr.strip().rpartition("\n")[2])
+            return {}
+        return json.loads(report.read_bytes())["backends"]["mlx"]
+
+
+def draw(results: dict[str, Figures], card: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    names = list(next(iter(results.values())))
+    figure = Figure(figsize=(10, 1.4 + 0.5 * len(names)), layout="constrained")
+    for axes, label in zip(figure.subplots(1, 2, sharey=True), ("decode", "prefill"), strict=True):
+        for i, (backend, figures) in enumerate(results.items()):
+            rates, stock = [figures.get(name, {}).get(label, 0) for name in names], backend == "mlx"
+            style = {"color": "#9aa0a6", "label": "stock MLX"} if stock else {"color": "#1a73e8", "label": "edge0-cuda"}
+            bars = axes.barh([row + 0.38 * i - 0.19 for row in range(len(names))], rates, 0.38, **style)
+            axes.bar_label(bars, fmt="{:,.0f}", padding=3)
+        axes.set(
+            title=f"{label.capitalize()}, tokens per second", yticks=range(len(names)), yticklabels=names, xticks=[]
+        )
+        axes.margins(x=0.14)
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    axes.invert_yaxis()
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
+    figure.suptitle(card)
+    figure.savefig(path, dpi=110)

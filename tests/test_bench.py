@@ -1,0 +1,32 @@
+"""``edge0-cuda bench`` and ``explain``, on a tiny model."""
+
+import json
+
+import pytest
+import tiny_models
+
+from backend_cuda.cli import bench, explain, main, timing
+
+
+@pytest.fixture
+def tiny(monkeypatch):
+    for name, value in {"SHORT": 4, "LONG": 8, "LONGEST": 12, "_WARM_UP": 2, "_TIMED": 2}.items():
+        monkeypatch.setattr(timing, name, value)
+    return tiny_models.build("qwen3_moe", vocab_size=30000)
+
+
+def test_bench_writes_every_figure_and_a_chart(cpu, tiny, monkeypatch, tmp_path):
+    pytest.importorskip("matplotlib")
+    monkeypatch.setattr(bench, "load", lambda name: tiny)
+    monkeypatch.setattr("mlx_lm.sample_utils.apply_top_p", lambda logprobs, p: logprobs)  # It compiles C++ on a CPU.
+    report, chart = tmp_path / "figures.json", tmp_path / "chart.png"
+    assert main(["bench", "mine", "--full", "--no-stock", "--json", str(report), "--chart", str(chart)]) == 0
+    figures = json.loads(report.read_text())["backends"]["cpu"]["mine"]
+    assert len(figures) == 8 and min(figures.values()) > 0
+    assert chart.read_bytes().startswith(b"\x89PNG")
+
+
+def test_explain_lists_the_phases(kernels):
+    model = tiny_models.build("llama", vocab_size=30000, hidden_size=64)
+    text = "\n".join(explain.explain(model, 3))
+    assert "Nothing stays unfused" in text and "attention[" in text and "sigmoid multiply" in text
