@@ -10,6 +10,7 @@ _SWIZZLE = re.compile(r"[xyzw]{2,4}|[rgba]{2,4}")
 _ASSIGNMENT = re.compile(r"(<<|>>|[-+*/%&|^])?=")
 _CLANG_UNROLL = re.compile(r"clang +loop +unroll(?:_count)? *\( *(\w+) *\)")
 _DECLARATOR_ENDS = ("*", "&", "&&", "=", ";", ",", "(", "[", "{", "}", ">")
+_SPACES = ("device", "constant", "thread", "threadgroup")
 _SPELLINGS = {"device": "", "thread": "", "KERNEL": "KERNEL_"}  # KERNEL is the compiler's name for the entry point.
 _LIBRARY = re.compile(
     r"<metal_(stdlib|math|common|integer|relational|geometric|limits|types|type_traits|array|atomic|compute"
@@ -39,6 +40,22 @@ def translate(*texts: Text) -> list[Problem]:
                     components = ", ".join(str("xyzwrgba".index(letter) % 4) for letter in token.word)
                     token.text = f"template {'part' if _ASSIGNMENT.fullmatch(run[i + 1]) else 'pick'}<{components}>()"
     return problems
+
+
+def drop_twins(run: Run, start: int = 0) -> None:
+    """Keep the first of the definitions in a header that differ only in address spaces. C++ sees them as one."""
+    seen: dict[tuple[str, ...], list[str]] = {}
+    for i in run.walk(start):
+        if run[i] not in ("{", ";"):
+            continue
+        end = run.partner.get(i, i)
+        end += run[end + 1] == ";"
+        words = [run[j] for j in range(start, end + 1)]
+        if seen.setdefault(tuple(word for word in words if word not in _SPACES), words) != words:
+            _replace(run.tokens[start : end + 1], "")
+        elif run[i] == "{" and "(" not in words[: i - start]:
+            drop_twins(run, i + 1)
+        start = end + 1
 
 
 def respell(name: str) -> str:
@@ -108,7 +125,7 @@ def _word(run: Run, i: int) -> Iterator[Problem]:
     elif word == "constant":
         around = (*_specifiers(run, i - 1, -1), *_specifiers(run, i + 1, 1))
         token.text = "" if run[i - 1] == ")" or any(run[j] == "const" for j in around) else "const"
-    elif word == "threadgroup":
+    elif word == "threadgroup" and run[i - 1] != "[":
         last = max(_specifiers(run, i + 1, 1), default=i)
         if run.is_directive and last == len(run) - 1:
             yield token.line, "a macro hides whether `threadgroup` qualifies a variable or a pointer"

@@ -85,6 +85,7 @@ class Program:
         if rank_conditionals:
             dialect.rank_conditionals(header)
             dialect.rank_conditionals(source)
+        dialect.drop_twins(header.code)
 
         entry = _Entry()
         for name, kind in zip(self.input_names, signature.inputs, strict=True):

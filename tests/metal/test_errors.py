@@ -32,6 +32,7 @@ def compiling(cpu):
         ("#define SPACE threadgroup\n", "", "header, line 1", "`threadgroup`"),
         ("\n\n", "out[0] = pack_float_to_unorm4x8(float4(1));", "source, line 3", "pack_float_to_unorm4x8"),
         ("/* two\nlines */\nfloat f() { return nothing; }", "", "header, line 3", "nothing"),
+        ("void f(device int*) {}\nvoid f(thread int* p) { *p = 1; }", "", "header, line 2", "already been defined"),
         ("", "out[0] = grid_origin.x;", "source, line 3", "grid_origin"),
         ("", "out[0] = as_type<half>(1.0);", "source, line 3", "as_type needs two types of one size"),
         ("", "out[0] = float2(1).xyz.x;", "source, line 3", "no such component"),

@@ -240,6 +240,8 @@ def test_vectors_and_address_spaces():
         constant float4 ramp = float4(1, 2, 3, 4);
         struct Pair { float rgb; /* A field, not a swizzle. */ threadgroup float* at; };
         typedef threadgroup float* Shared;
+        template <class T> T first(const device T* at) { return *at; }
+        template <class T> T first(const threadgroup T* at) { return *at; }
         inline float second(const threadgroup float row[4], thread float& also, constant float* w) {
             also = w[1];
             return row[1];
@@ -274,6 +276,7 @@ def test_vectors_and_address_spaces():
         "(int4(v) << 2 | 1).w": d.astype(int) << 2 | 1,
         "cross(v.xyz, float3(1, 2, 3)).y + length(float2(3, 4))": c - 3 * a + 5,
         "as_type<half2>(as_type<uint>(half2(v.xy))).y + as_type<uchar4>(0x04030201).z": b + 3,
+        "first(x) + first(other)": a[0] + a[::-1],
         "p.z": x.ravel()[3:35],
         "sizeof(float3) + 100 * sizeof(packed_float3) + 10000 * alignof(half4)": 81216,
     }

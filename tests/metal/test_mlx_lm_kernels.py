@@ -49,7 +49,7 @@ def test_rwkv7():
     rwkv = private_copy("mlx_lm.models.rwkv7")
     arrays = randoms(*[(2, 3, 2, 32)] * 6, (2, 2, 32, 32), dtype=mx.float16, scale=0.3)
     y, state = on_cpu(lambda: rwkv.Rwkv7TimeMixing._wkv7(None, *floats(arrays)))
-    assert_close(rwkv.wkv7_kernel(*arrays), [exact(y)[..., 0], state], 1e-3)
+    assert_close(rwkv.wkv7_kernel(*arrays), [exact(y).reshape(arrays[0].shape), state], 1e-3)
 
 
 @pytest.mark.parametrize(
