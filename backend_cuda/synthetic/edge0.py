@@ -38,7 +38,8 @@ def write_checkpoint(folder: str | os.PathLike[str], tier: str, size: str = "sma
     needed = sum(tensor.nbytes for tensor in chain(contents.base, *adapters.values()))
     if needed > (free := shutil.disk_usage(folder).free):
         raise OSError(f"the checkpoint takes {needed / 1e9:.1f} GB, but {folder} has {free / 1e9:.1f} GB free")
-    documents = {"config.json": contents.config, **_tokenizer(contents)}
+    config = {**contents.config, "transformers_version": "5.8.1"}  # With none, loading a large tokenizer warns.
+    documents = {"config.json": config, **_tokenizer(contents)}
     if len(shards) > 1:
         places = {tensor.name: name for name, tensors in shards.items() for tensor in tensors}
         documents["model.safetensors.index.json"] = {"metadata": {}, "weight_map": places}

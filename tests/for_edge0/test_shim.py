@@ -5,7 +5,6 @@ from textwrap import dedent
 import pytest
 from processes import python
 
-_ENGINE = "def load_installed(model_dir, cfg): ..."
 _MODEL = "from mlx_lm.models.base import scaled_dot_product_attention"
 STAND_IN = {
     "__init__": "",
@@ -26,8 +25,9 @@ STAND_IN = {
             def __init__(self, shards, layer_idx, spec, options, shared_cache, prefetch_buffer): ...
         """,
     "engine/base": "",
-    "engine/ling": _ENGINE,
-    "engine/qwen": _ENGINE,
+    "engine/ling": "",
+    "engine/qwen": "",
+    "prerouter/stager": "",
     "server/chat": """
         class QueueServer:
             def chat(self, req, on_token=None):

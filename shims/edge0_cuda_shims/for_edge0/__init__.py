@@ -69,6 +69,20 @@ def _after_hand_back(original: Function) -> Function:
     return method
 
 
+def _stacked_weights(original: Function) -> Function:
+    """Edge0 keeps its heads as transposed views. Shown the transposition, a trace reads them in their stored order."""
+    import mlx.core as mx
+
+    @wraps(original)
+    def stacked_weights(self: Any, metas: Any) -> Any:
+        if (views := original(self, metas)) is None:
+            return None
+        mx.eval(stored := [view.swapaxes(1, 2) for view in views])
+        return tuple(each.swapaxes(1, 2) for each in stored)
+
+    return stacked_weights
+
+
 def _cap_mlx_cache(original: Function) -> Any:
     """Edge0's default of 256 MB spares a Mac's page cache. On a GPU, it sends most buffers back to the driver."""
     import mlx.core as mx
@@ -136,6 +150,7 @@ def _engine(module: str, engine: str) -> list[CheckedPatch]:
     ]
 
 
+_STAGER = "edge0.prerouter.stager"
 _LAYER = "shards, layer_idx, spec, options, shared_cache, prefetch_buffer"
 _SAMPLE = "logits, temperature, top_k, top_p, repetition_penalty, history, seed"
 
@@ -144,6 +159,7 @@ PATCHES = [
     CheckedPatch("edge0.streaming.install", "StreamingSwitchGLU", layer_class, parameters=_LAYER),
     *_engine("edge0.engine.ling", "Ling8BEngine"),
     *_engine("edge0.engine.qwen", "Qwen35Engine"),
+    CheckedPatch(_STAGER, "PrerouterStager._stacked_weights", _stacked_weights, parameters="self, metas"),
     CheckedPatch("edge0.engine.base", "Edge0Engine._cap_mlx_cache", _cap_mlx_cache, parameters=""),
     CheckedPatch("edge0.engine.base", "sample", _sample, parameters=_SAMPLE),
     CheckedPatch("edge0.backends.mlx._impl.bailing_hybrid", "scaled_dot_product_attention", _attention),
