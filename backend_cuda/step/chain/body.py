@@ -1,9 +1,11 @@
 """Assemble one phase's device function from steps, with the barriers and waits that they need.
 
 A step is a piece of code that the whole block runs. Steps are written in any order and sorted afterwards, so that
-whatever does not need the latest phase runs before the wait for it.
+whatever does not need the latest phase runs before the wait for it. In its text, ``@(...)`` marks the
+numbers that differ between the phases that use it.
 """
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -32,12 +34,13 @@ class Step:
     after: list["Step"] = field(default_factory=list)
     time: int = -1
     level: int = 0
+    inline: bool = False
 
 
 class Body:
     def __init__(self, schedule: Schedule, phase: Phase) -> None:
         self.schedule, self.phase = schedule, phase
-        self.arguments: dict[Any, Argument] = {}
+        self.arguments: dict[Argument, int] = {}
         self.shared_bytes = 0
         self.blocks = 1
         self.early: dict[Node, None] = {}
@@ -55,16 +58,17 @@ class Body:
         self.blocks = prod(counts)
         return unflatten(variable("block", self.blocks, uniform=True), counts)
 
-    def argument(self, kind: str, value: Any, key: Any = None) -> int:
+    def argument(self, kind: str, value: Any) -> str:
         """Return the number of an argument, adding it if it is new."""
-        key = (kind, value, key)
-        self.arguments.setdefault(key, (kind, value))
-        return OWN_ARGUMENTS + list(self.arguments).index(key)
+        return f"@({self.arguments.setdefault((kind, value), OWN_ARGUMENTS + len(self.arguments))})"
+
+    def reserve(self, size: int) -> str:
+        """Reserve ``size`` bytes of shared memory, and return their offset."""
+        offset, self.shared_bytes = self.shared_bytes, self.shared_bytes + ceil_div(size, 16) * 16
+        return f"@(LOCALS + {offset})"
 
     def allocate(self, c_type: str, size: int) -> str:
-        """Reserve ``size`` bytes of shared memory, and return a pointer."""
-        offset, self.shared_bytes = self.shared_bytes, self.shared_bytes + ceil_div(size, 16) * 16
-        return f"local<{c_type}>(LOCALS + {offset})"
+        return f"local<{c_type}>({self.reserve(size)})"
 
     def name(self) -> str:
         self._names += 1
@@ -86,8 +90,9 @@ class Body:
         self.emit(f"*reinterpret_cast<{vector}*>({pointer} + {offset}) = {vector}{{{{{', '.join(values)}}}}};")
 
     @contextmanager
-    def step(self, *after: Step) -> Iterator[Step]:
-        self._open.append(step := Step(after=list(after)))
+    def step(self, *after: Step, inline: bool = False) -> Iterator[Step]:
+        """Write a step. Only ``inline`` steps can share variables."""
+        self._open.append(step := Step(after=list(after), inline=inline))
         yield step
         self._steps.append(self._open.pop())
         times = [self.schedule.storing[node].time for node in step.loads] + [each.time for each in step.after]
@@ -126,8 +131,8 @@ class Body:
         with self.scope(f"if ({' && '.join(tests)})" if tests else ""):
             yield
 
-    def text(self) -> str:
-        """Return the statements. Call it once."""
+    def text(self, functions: dict[str, int]) -> str:
+        """Return the statements, adding to ``functions`` those that they call. Call it once."""
         lines = []
         for node in self.early:
             size = prod(node.shape) * node.dtype.size
@@ -144,6 +149,19 @@ class Body:
             elif unsettled.intersection(step.after):
                 lines.append("__syncthreads();")
                 unsettled.clear()
-            lines += step.lines
+            lines += step.lines if step.inline else [_call("\n".join(step.lines), functions)]
             unsettled.add(step)
-        return "\n".join(lines)
+        return "\n".join(lines).replace("@", "")
+
+
+def _call(text: str, functions: dict[str, int]) -> str:
+    """Make a step a function of its argument numbers and offsets, so that phases which need the same step share it.
+
+    That shortens the compile, and keeps a model's code within the GPU's instruction cache.
+    """
+    names, values = dict[str, int](), dict[str, int]()
+    text = re.sub(r"\bv\d+\b", lambda match: f"v{names.setdefault(match[0], len(names))}", text)
+    text = re.sub(r"@\((.*?)\)", lambda match: f"p{values.setdefault(match[1], len(values))}", text)
+    parameters = "".join(f", u32 p{i}" for i in values.values())
+    number = functions.setdefault(f"(u32 block{parameters}) {{\n{text}\n}}", len(functions))
+    return f"step{number}({', '.join(['block', *values])});"

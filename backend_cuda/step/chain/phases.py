@@ -103,40 +103,37 @@ def _matvec(body: Body, values: Values, root: Node, gpu: Gpu, share: int) -> Non
     ahead = min(tiles, (64 << 10 if gpu.arch >= 80 else 16 << 10) // (rows * k * format.bits // 8) + (gpu.arch >= 90))
     item, part = body.spread([items, ceil_div(n, tiles * rows)])
     first, half = part * (tiles * rows), C_TYPES[x.dtype]
-    reserved = WARPS * slab_bytes(format, rows, depth) + tiles * sums
+    kind = f"Matvec<{format}, {half}, {k}, {columns}, {rows}, {depth}>"
+    own_bytes = WARPS * slab_bytes(format, rows, depth) + 32
+    shared = body.reserve(own_bytes + tiles * sums)
 
-    with body.step() as start:
-        w, scales, *biases = map(values.pointer, packed)
-        weights = f"Weights<{format}>{{{w}, {scales}, {(*biases, scales)[0]}, {k}}}"
-        body.emit(
-            f"using Rows = Matvec<{format}, {half}, {k}, {columns}, {rows}, {depth}, {tiles}, {ahead}>;",
-            f"static_assert(sizeof(Rows::Shared) <= {reserved});",
-        )
+    with body.step(inline=True) as start:
+        w, scales, *biases = map(values.address, packed)
         matrix = values.at(matrices, (item,))
         body.emit(
-            f"Rows rows(*{body.allocate('Rows::Shared', reserved)}, {weights}.from_row(u64({matrix}) * {n} + {first}), "
-            f"least({n} - int({first}), {tiles * rows}));"
+            f"static_assert(sizeof({kind}::Shared) == {own_bytes});",
+            f"{kind}::start({shared}, {w}, {scales}, {(*biases, scales)[0]}, {matrix} * {n} + {first}, "
+            f"least({n} - int({first}), {tiles * rows}), {ahead});",
         )
 
-    after, source = [start], x
     if columns * k * x.dtype.size <= STAGED_BYTES:
         pitch = ceil_div(k, 64) * 64 + 32  # Two columns then lie in different banks.
-        staged = body.allocate(half, 2 * columns * pitch)
+        staged = body.reserve(2 * columns * pitch)
         with body.step() as step, body.loop((columns, k), width_for(columns * k, k)) as places:
-            body.store(staged, half, flatten(places[0], (columns, pitch)), [values.at(x, (item, *at)) for at in places])
-        after.append(step)
+            activations = [values.at(x, (item, *at)) for at in places]
+            body.store(f"local<{half}>({staged})", half, flatten(places[0], (columns, pitch)), activations)
+        with body.step(start, step, inline=True) as product:
+            body.emit(f"{kind}::multiply<{pitch}, true>({shared}, {staged});")
     else:
-        while not body.schedule.is_read(source, body.phase):
-            [source] = source.inputs
-    with body.step(*after) as product:
-        if len(after) == 1:
-            pitch, staged = k, f"{values.pointer(source)} + {item * (columns * k)}"
-        body.emit(f"rows.multiply<{pitch}>({staged});")
+        while not body.schedule.is_read(x, body.phase):
+            [x] = x.inputs
+        with body.step(start, inline=True) as product:
+            body.emit(f"{kind}::multiply<{k}, false>({shared}, {values.address(x)} + {item * (2 * columns * k)});")
 
     with body.step(product), body.loop((tokens, tiles * rows)) as [(token, row)]:
         place = (item, token, first + row)
         with body.inside(place, root.shape):
-            values.assume(root, place, f"rows.result<{root.attrs['terms']}>({token}, {row})")
+            values.assume(root, place, f"{kind}::result<{root.attrs['terms']}>({shared}, {token}, {row})")
             _store_all(body, values, [place])
 
 
@@ -157,7 +154,7 @@ def _attention(body: Body, values: Values, root: Node, gpu: Gpu) -> None:
     partial_bytes = ceil_div(4 * heads * (dv + 2), 16) * 16
     shared = f"*{body.allocate('Heads::Shared', WARPS * partial_bytes + 16)}"
 
-    with body.step() as start:
+    with body.step(inline=True) as start:
         body.emit(f"using Heads = Attention<{heads}, {dk}, {dv}, {width}, {lanes}, {spans}>;")
         body.emit(f"const Heads heads({span}, {values.at(length, ())});", "if (heads.span >= heads.spans) return;")
         for buffer in dict.fromkeys(each.inputs[0] for each in (k, v) if each.op == "cache_write"):
@@ -180,7 +177,7 @@ def _attention(body: Body, values: Values, root: Node, gpu: Gpu) -> None:
                     body.emit(f"row = {{{{{', '.join([values.new_row(node, place) for place in places])}}}}};")
             body.emit("return row;")
 
-    with body.step(start) as sums:
+    with body.step(start, inline=True) as sums:
         with body.scope("const auto queries = [&](u32 head, u32 run)", "};"):
             query = [values.tiles.cached(q, place) for place in run(q, head, ZERO)]
             body.emit(f"return Heads::Run{{{{{', '.join(query)}}}}};")
@@ -193,7 +190,7 @@ def _attention(body: Body, values: Values, root: Node, gpu: Gpu) -> None:
         scale = literal(root.attrs["scale"], root.dtype)
         body.emit(f"heads.accumulate({shared}, {scale}, queries, keys, values, bias);")
 
-    with body.step(sums):
+    with body.step(sums, inline=True):
         with body.scope("const auto sink = [&](u32 head)", "};"):
             body.emit(f"return {values.at(rest[-1], (head,)) if root.attrs['sinks'] else _HIDDEN};")
         # A cache line holds the parts of one group only, so that none is read before it is complete.
@@ -224,11 +221,11 @@ def _delta(body: Body, values: Values, root: Node) -> None:
     def within(row: Place) -> Place:
         return (*row[:2], row[2].clamped(dv))
 
-    with body.step() as start:
+    with body.step(inline=True) as start:
         loaded = ", ".join([padded(values.at, state, within(row)) for row in rows])
         body.emit(f"DeltaRows<{dk}, {each}> rows{{{{{loaded}}}}};")
     body.early.pop(state, None)
-    with body.step(start):
+    with body.step(start, inline=True):
         for name, node in (("q", q), ("k", k), ("decay", decay)):
             body.emit(f"const float {name}[] = {{{padded(values.tiles.cached, node, (sequence, head))}}};")
         strength = values.tiles.cached(Node("reshape", (beta,), (batch, heads, 1), beta.dtype), (sequence, head, ZERO))

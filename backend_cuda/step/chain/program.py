@@ -48,6 +48,7 @@ class Program:
         if self.pointers + len(self.integers) > _MOST_PARAMETERS:
             raise Unsupported(f"a step that uses over {_MOST_PARAMETERS} arrays")
         self.bodies: dict[str, int] = {}
+        self._steps: dict[str, int] = {}
         self.placed: list[Placed] = []
         locals_bytes = self._write(gpu)
         self._locals = ceil_div(OWN_ARGUMENTS + max(len(each.arguments) for each in self.placed), 64) * 512
@@ -73,10 +74,8 @@ class Program:
             if (shape, share) not in written:
                 body = Body(self.schedule, phase)
                 phases.write(body, gpu, share)
-                number = self.bodies.setdefault(body.text(), len(self.bodies))
-                pattern = [
-                    (kind, [nodes.index(x)] if isinstance(x, Node) else x) for kind, x in body.arguments.values()
-                ]
+                number = self.bodies.setdefault(body.text(self._steps), len(self.bodies))
+                pattern = [(kind, [nodes.index(x)] if isinstance(x, Node) else x) for kind, x in body.arguments]
                 written[shape, share] = number, body.blocks, pattern
                 shared_bytes = max(shared_bytes, body.shared_bytes)
             number, blocks, pattern = written[shape, share]
@@ -146,6 +145,7 @@ class Program:
             [
                 *(f'#include "{header}"' for header in _HEADERS),
                 f"constexpr int LOCALS = {self._locals};",
+                *(f"__device__ __noinline__ void step{i}{text}" for text, i in self._steps.items()),
                 *(
                     f"__device__ __noinline__ void body{i}(const u32 block) {{\n{text}\n}}"
                     for text, i in self.bodies.items()

@@ -68,7 +68,8 @@ def _aligned(arrays: list[mx.array], gpu: Gpu) -> list[mx.array]:
     arrays, count = [mx.contiguous(each) for each in arrays], len(arrays)
     source = f"""#include "ptx.cuh"
 extern "C" __global__ void KERNEL({parameters(count + 1)}) {{
-  for (u32 i = threadIdx.x; i < {count}; i += {THREADS}) global_pointer<bool>(parameter(first, {count}))[i] = parameter(first, i) % 16;
+  bool* askew = global_pointer<bool>(parameter(first, {count}));
+  for (u32 i = threadIdx.x; i < {count}; i += {THREADS}) askew[i] = parameter(first, i) % 16;
 }}"""
     if arrays:
         [askew] = Kernel("alignment", source, gpu)(arrays, [(count,)], [mx.bool_], blocks=(1,), threads=THREADS)

@@ -39,10 +39,14 @@ class Values:
         """Give the value that a kernel has computed for the root of its phase."""
         self.body.current.known[node, place] = self._let(node, converted(text, node.dtype))
 
-    def pointer(self, node: Node, constant: bool = True) -> str:
-        if constant and node in self.body.schedule.storing:
+    def address(self, node: Node) -> str:
+        """Return where the node lies, as a number. The step then waits for the phase that stores it."""
+        if self.body.schedule.is_read(node, self.body.phase):
             self.body.current.loads[node] = None
-        return f"pointer<{'const ' * constant}{C_TYPES[node.dtype]}>({self.body.argument('pointer', node)})"
+        return f"argument({self.body.argument('pointer', node)})"
+
+    def pointer(self, node: Node, constant: bool = True) -> str:
+        return f"global_pointer<{'const ' * constant}{C_TYPES[node.dtype]}>({self.address(node)})"
 
     def cache_offset(self, buffer: Node, place: Place) -> Index:
         """The capacity is an argument, so that a cache can grow with no new compile."""
