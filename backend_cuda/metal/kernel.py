@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
+from math import prod
 from typing import Any
 
 import mlx.core as mx
@@ -11,7 +12,8 @@ from backend_cuda.metal import strides
 from backend_cuda.metal.program import TYPES, Program, Signature, build
 from backend_cuda.runtime import device, launch
 from backend_cuda.runtime.device import Stream
-from backend_cuda.runtime.launch import Shape, ceil_div
+from backend_cuda.runtime.launch import Kernel, Shape, ceil_div
+from backend_cuda.runtime.probe import Gpu
 
 _IDENTIFIER = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _INT = range(-(2**31), 2**31)
@@ -64,8 +66,6 @@ def _run(
         gpu = device.target(stream := mx.gpu)
     if not gpu:
         raise ValueError("[metal_kernel] Only supports the GPU.")
-    grid, threadgroup = tuple(map(int, grid)), tuple(map(int, threadgroup))
-    _check_launch(grid, threadgroup)
     if 0 in grid:
         return [
             mx.full(shape, init_value or 0, dtype, stream=stream)
@@ -75,47 +75,65 @@ def _run(
     kinds: list[Any] = []
     arrays, strided, scalars = [], [], []
     for name, value in zip(program.input_names, inputs, strict=True):
-        if type(value) in (float, bool) or (type(value) is int and value in _INT):
-            kinds.append(type(value))
-            scalars.append(value)
-            continue
-        array = value if isinstance(value, mx.array) else mx.array(value)
-        kinds.append((_checked(array.dtype), array.ndim))
-        arrays.append(array)
+        if not isinstance(value, mx.array):
+            if type(value) in (float, bool) or (type(value) is int and value in _INT):
+                kinds.append(type(value))
+                scalars.append(value)
+                continue
+            value = mx.array(value)
+        kinds.append((value.dtype, value.ndim))
+        arrays.append(value)
         if name in program.shaped:
-            scalars += array.shape
-        if name in program.strided and array.ndim:
-            strided.append(array)
+            scalars += value.shape
+        if name in program.strided and value.ndim:
+            strided.append(value)
     if strided:
         arrays.append(strides.strides_of(strided, stream))
 
-    tx, ty, tz = group = tuple(map(min, threadgroup, grid))
-    x, y, z = blocks = tuple(map(ceil_div, grid, group))
-    threads = tx * ty * tz
-    folded = max(y, z) > _MOST_BLOCKS or (x + 1) * threads not in _INT
-    if folded and x * y * z > _MOST_BLOCKS**2:
-        raise ValueError(f"[metal_kernel] The grid {grid} has more than {_MOST_BLOCKS**2} threadgroups.")
-    signature = Signature(
-        tuple(kinds),
-        tuple(map(_checked, output_dtypes)),
-        tuple(_template_argument(*each) for each in template or ()),
-        # The bound limits registers. Up to 256 threads can have all there are.
-        max(256, 1 << (threads - 1).bit_length()),
-        folded,
-    )
+    typed = tuple([(name, type(value), value) for name, value in template or ()])  # Or 1 and True would be one key.
+    kernel, blocks, threads, sizes = _plan(program, gpu, (*kinds,), (*output_dtypes,), typed, (*grid,), (*threadgroup,))
     if verbose:
-        print(f"Generated source code for `{program.name}`:\n```\n{program.cuda(signature)}```")
-    return build(program, signature, gpu)(
+        print(f"Generated source code for `{program.name}`:\n```\n{kernel.source}```")
+    return kernel(
         arrays,
         output_shapes,  # type: ignore[arg-type]
         output_dtypes,
-        [*scalars, *grid, *group],
-        blocks=launch.grid(1, x * y * z) if folded else blocks,
+        [*scalars, *sizes],
+        blocks=blocks,
         threads=threads,
         fill=init_value,
         contiguous=program.ensure_row_contiguous,
         stream=stream,
     )
+
+
+@lru_cache(maxsize=4096)
+def _plan(
+    program: Program,
+    gpu: Gpu,
+    inputs: tuple[Any, ...],
+    outputs: tuple[mx.Dtype, ...],
+    template: tuple[tuple[str, type, Any], ...],
+    grid: Shape,
+    threadgroup: Shape,
+) -> tuple[Kernel, Shape, int, Shape]:
+    """Return the kernel, CUDA's grid and block size, and the grid and threadgroup that the kernel is told."""
+    grid, threadgroup = tuple(map(int, grid)), tuple(map(int, threadgroup))
+    _check_launch(grid, threadgroup)
+    group = tuple(map(min, threadgroup, grid))
+    blocks, threads = tuple(map(ceil_div, grid, group)), prod(group)
+    folded = max(blocks[1:]) > _MOST_BLOCKS or (blocks[0] + 1) * threads not in _INT
+    if folded and prod(blocks) > _MOST_BLOCKS**2:
+        raise ValueError(f"[metal_kernel] The grid {grid} has more than {_MOST_BLOCKS**2} threadgroups.")
+    signature = Signature(
+        tuple(kind if isinstance(kind, type) else (_checked(kind[0]), kind[1]) for kind in inputs),
+        tuple(map(_checked, outputs)),
+        tuple(_template_argument(name, value) for name, _, value in template),
+        # The bound limits registers. Up to 256 threads can have all there are.
+        max(256, 1 << (threads - 1).bit_length()),
+        folded,
+    )
+    return build(program, signature, gpu), launch.grid(1, prod(blocks)) if folded else blocks, threads, grid + group
 
 
 def _template_argument(name: str, value: Any) -> tuple[str, str, str]:
@@ -146,9 +164,9 @@ def _check_size(name: str, given: Sequence[Any], expected: int) -> None:
 
 
 def _check_launch(grid: Shape, threadgroup: Shape) -> None:
-    if len(grid) != 3 or len(threadgroup) != 3 or min(grid) < 0 or (min(threadgroup) < 1 and 0 not in grid):
-        raise ValueError(f"[metal_kernel] The grid {grid} and the threadgroup {threadgroup} need three sizes each.")
-    if (size := threadgroup[0] * threadgroup[1] * threadgroup[2]) > _MOST_THREADS:
+    if len(grid) != 3 or len(threadgroup) != 3 or min(grid + threadgroup) < 1:
+        raise ValueError(f"[metal_kernel] The grid {grid} and the threadgroup {threadgroup} need three positive sizes.")
+    if (size := prod(threadgroup)) > _MOST_THREADS:
         raise ValueError(
             f"Thread group size ({size}) is greater than the maximum allowed threads per threadgroup ({_MOST_THREADS})."
         )

@@ -5,7 +5,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from backend_cuda.ops.autodiff import or_zeros
+from backend_cuda.ops.autodiff import OLD_MLX, or_zeros
 
 Op = Callable[..., Sequence[mx.array]]
 
@@ -15,7 +15,8 @@ def with_derivatives(kernel: Op, twin: Op) -> Op:
 
     @mx.custom_function
     def function(*arrays: mx.array) -> list[mx.array]:
-        return list(kernel(*map(mx.stop_gradient, arrays)))
+        # Before 0.31, mx.jvp also walks into this body.
+        return list(kernel(*(map(mx.stop_gradient, arrays) if OLD_MLX else arrays)))
 
     def alike(*arrays: mx.array) -> list[mx.array]:
         # The two may differ in types and in axes of length one. The kernel's outputs are never evaluated here.
