@@ -90,7 +90,7 @@ def _run(
     if strided:
         arrays.append(strides.strides_of(strided, stream))
 
-    typed = tuple([(name, type(value), value) for name, value in template or ()])  # Or 1 and True would be one key.
+    typed: Any = tuple([(name, type(value), value) for name, value in template or ()])  # Or 1 and True would collide.
     kernel, blocks, threads, sizes = _plan(program, gpu, (*kinds,), (*output_dtypes,), typed, (*grid,), (*threadgroup,))
     if verbose:
         print(f"Generated source code for `{program.name}`:\n```\n{kernel.source}```")
