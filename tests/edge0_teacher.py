@@ -67,6 +67,7 @@ class InlinePool:
 
 if __name__ == "__main__":
     mx.set_default_device(mx.cpu)
+    mx.disable_compile()  # On the CPU, it needs a C++ compiler.
     from edge0 import AutoEngine
 
     assert "edge0_cuda_shims" not in sys.modules

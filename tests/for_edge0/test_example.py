@@ -24,8 +24,12 @@ def test_example_matches_stock_and_needs_both_additions(backend):
     ours, no_lora, no_prerouter = logits(), logits(lora=False), logits(prerouter=False)
     assert backend_cuda.stats()["kernels" if backend == "gpu" else "reference"]
     backend_cuda.deactivate()
-    with mx.stream(mx.cpu):
-        stock = logits()
+    mx.disable_compile()  # On the CPU, it needs a C++ compiler.
+    try:
+        with mx.stream(mx.cpu):
+            stock = logits()
+    finally:
+        mx.enable_compile()
     np.testing.assert_allclose(ours, stock, atol=1e-3)
     np.testing.assert_allclose(no_prerouter[0], stock[0], atol=1e-3)
     assert abs(no_prerouter - stock)[1:].max(-1).min() > 0.1

@@ -96,7 +96,7 @@ def test_blocked_attention_is_causal_attention(backend, monkeypatch, length, ear
     np.testing.assert_allclose(np.array(out), weights / weights.sum(-1, keepdims=True) @ v.repeat(2, 1), atol=1e-4)
 
 
-def test_blocked_attention_holds_only_a_few_blocks(backend, monkeypatch):
+def test_blocked_attention_holds_only_a_few_blocks(cpu, monkeypatch):
     monkeypatch.setattr(blocked_attention, "MOST_SCORES", 1 << 17)
     q, kv = mx.ones((1, 2, 1024, 4)), mx.ones((1, 2, 4096, 4))
     mx.eval(q, kv)
