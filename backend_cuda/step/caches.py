@@ -7,8 +7,9 @@ Steps write into KV buffers in place, which is safe only while nothing else can 
 buffer unless it made that buffer, and nobody has asked the cache for it since.
 """
 
+import sys
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, field
 from functools import partial
@@ -319,8 +320,9 @@ def flat(layers: Sequence[Layer | None]) -> Iterator[Layer]:
         yield from [layer] if layer.children is None else flat(layer.children)
 
 
-def _died(key: int, _reference: Any) -> None:
-    _release(key, True, wait=False)
+def _died(key: int, _reference: Any, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+    if not exiting():  # By then this module may have been emptied.
+        _release(key, True, wait=False)
 
 
 def _states(fields: dict[str, Any]) -> list[mx.array]:

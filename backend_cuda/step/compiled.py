@@ -86,7 +86,8 @@ class Steps:
         return Steps, (self._ignore,)
 
     def forget(self, *_: Any) -> None:
-        self._guard, self.programs, self._pure, self._sightings = None, OrderedDict(), set(), {}
+        """Use no global: a model may die as Python exits, after this module has been emptied."""
+        self._guard, self.programs, self._pure, self._sightings = None, type(self.programs)(), set(), {}
 
     def check(self, roots: Sequence[Any]) -> None:
         """Drop every program, and with them the old weights, if anything behind the roots has changed."""
