@@ -131,9 +131,9 @@ DEVICE u32 take_ticket(u32* counter) {
   return before;
 }
 
-// Gives up after about a minute, so that a fault ends in an error rather than a hang.
+// Gives up after some seconds, so that a fault ends in an error rather than a hang.
 DEVICE void wait_until(const u32* counter, u32 target) {
-  _Pragma("unroll 1") for (u32 tries = 0; tries < 1u << 27; ++tries) {
+  _Pragma("unroll 1") for (u32 tries = 0; tries < 1u << 24; ++tries) {
     u32 seen;
     asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
     if (seen >= target) return;
