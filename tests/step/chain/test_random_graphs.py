@@ -76,6 +76,7 @@ def test_clamped_experts_give_their_known_answer(kernels):
     for name in ("gate_proj", "up_proj", "down_proj"):
         layer = experts[name] = experts[name].to_quantized(32, 4, "mxfp4")
         layer.weight, layer.scales = mx.full((1, 32, 4), 0x11111111, mx.uint32), mx.full((1, 32, 1), 127, mx.uint8)
+    experts.set_dtype(mx.bfloat16)
     mx.eval(experts.eval().parameters())
     inputs = [mx.ones((1, 1, 32), mx.bfloat16), mx.zeros((1, 1, 1), mx.uint32)]
     runner = assert_matches(trace(lambda arrays, _: [experts(*arrays).sum(-2)], inputs), inputs, tolerance=1e-2)
