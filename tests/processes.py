@@ -3,7 +3,11 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 from textwrap import dedent
+
+TESTS = Path(__file__).parent
+"""A process that starts in this folder can import the tests' helpers."""
 
 
 def environment(**variables):

@@ -7,7 +7,7 @@ from importlib import import_module
 
 from backend_cuda.runtime.backend import BackendError
 
-COMMANDS = ("bench", "explain", "checkpoint", "demo", "doctor", "parity")
+COMMANDS = ("bench", "explain", "checkpoint", "demo", "doctor", "parity", "warm")
 """They import MLX only inside ``run``, so that ``--help`` and ``doctor`` work on a broken installation."""
 
 

@@ -18,8 +18,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--max-tokens", type=int, default=96)
 
 
-def load(name: str) -> tuple[Any, Any]:
-    """Return the model, quantized in memory unless it already is, and its tokenizer."""
+def load(name: str, quantize: bool = True) -> tuple[Any, Any]:
+    """Return the model, by default quantized in memory unless it already is, and its tokenizer."""
     from mlx_lm.utils import load as load_checkpoint
     from mlx_lm.utils import quantize_model
 
@@ -32,7 +32,7 @@ def load(name: str) -> tuple[Any, Any]:
         raise CommandError(f"cannot load the model {name!r}: its JSON files lack something ({error})") from error
     except (OSError, ValueError, RuntimeError) as error:
         raise CommandError(f"cannot load the model {name!r}: {error}") from error
-    if "quantization" not in config:
+    if quantize and "quantization" not in config:
         model, _ = quantize_model(model, config, group_size=64, bits=4)
     return model, tokenizer
 

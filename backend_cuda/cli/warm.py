@@ -1,0 +1,58 @@
+"""Compile a model's kernels ahead of time, into a cache that can be copied to identical devices."""
+
+import argparse
+from typing import Any
+
+import backend_cuda
+from backend_cuda.cli import CommandError, demo, select_backend
+from backend_cuda.runtime import cache
+
+_CHUNK = 2048
+"""mlx-lm cuts a prompt into pieces of at most this many tokens."""
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a folder or a Hugging Face name")
+    parser.add_argument(
+        "--context", type=int, default=4096, help="most tokens in a prompt and its answer (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--batch", type=int, default=0, metavar="N", help="also prepare mlx_lm.server for up to N requests at once"
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.context < 1 or args.batch < 0:
+        raise CommandError("--context must be at least 1, and --batch at least 0")
+    if select_backend() != "cuda":
+        raise CommandError("warm compiles kernels, so it needs EDGE0_BACKEND=cuda")
+    if not cache.private_folder("kernels"):
+        raise CommandError(f"cannot use the cache in {cache.root()}")
+    model, _ = demo.load(args.model, quantize=False)
+    print("Compiling, which can take minutes...", flush=True)
+    fill(model, args.context, args.batch)
+    size = sum(path.stat().st_size for path in cache.root().rglob("*") if path.is_file())
+    compiled = backend_cuda.stats()["cache"].get("compiles", 0)
+    print(f"Compiled {compiled} kernels. The cache takes {size / 1e6:.1f} MB in {cache.root()}")
+
+
+def fill(model: Any, context: int, batch: int) -> None:
+    """Meet every prompt length, size of KV cache and batch size, through mlx-lm's own code."""
+    import mlx.core as mx
+    from mlx_lm.generate import BatchGenerator, generate_step
+    from mlx_lm.models.cache import make_prompt_cache
+
+    from backend_cuda.step import caches, compiled
+
+    for length in range(1, min(context, _CHUNK) + 1):  # Our kernels compile as a graph is built, so none need run.
+        model(mx.zeros((1, length), mx.int32), cache=make_prompt_cache(model))
+    doublings = [1 << i for i in range((context - 1).bit_length())]
+    for length in (1, 2, *(each + 2 for each in doublings)):  # MLX's own compile only when they run.
+        list(generate_step(mx.zeros(length, mx.int32), model, max_tokens=compiled.WARM_UP + 3))
+    for length in (2, *(each for each in doublings if each >= caches.SMALLEST_CAPACITY)):
+        for size in range(1, batch + 1):
+            generator = BatchGenerator(model, max_tokens=compiled.BATCH_WARM_UP + 3)
+            generator.insert([[0] * (length + i) for i in range(size)])
+            while getattr(generator, "next_generated", generator.next)():
+                pass
+            generator.close()
