@@ -2,26 +2,26 @@
 //
 // A block makes TOKENS x 64 outputs: 8 threads across the columns, and the rest down K.
 // Parameters: those of product.cuh; COLUMNS, the rows of x per block; WARPS.
-#include "product.cuh"
+#include "share.cuh"
 
 constexpr int TOKENS = COLUMNS, THREADS = 32 * WARPS;
 
-extern "C" __global__ void __launch_bounds__(THREADS) KERNEL(PRODUCT_INPUTS, OUT* out, PRODUCT_SCALARS, int k) {
+extern "C" __global__ void __launch_bounds__(THREADS)
+    KERNEL(PRODUCT_INPUTS, const u32* order, const Words4* groups, OUT* out, PRODUCT_SCALARS, int routed, int k) {
   PRODUCT_SELECTORS;
   __shared__ float partial[THREADS / 32][TOKENS][64];
-  const u32 item = row_block() / ceil_div(m, TOKENS);
-  if (item >= items) return;
-  const int token = row_block() % ceil_div(m, TOKENS) * TOKENS, tokens = least(m - token, TOKENS);
+  const Share<TOKENS> share(left, right, order, groups, items, m, routed);
+  if (!share.tokens) return;
   const int unit = least(int(8 * blockIdx.x + threadIdx.x % 8), n / 8 - 1);
-  const u32 matrix = right(item);
-  const auto w = Weights<Format>{codes, scales, biases, n}.from_row(u64(matrix) * k);
-  x += (u64(left(item)) * m + token) * k;
+  const auto w = Weights<Format>{codes, scales, biases, n}.from_row(u64(share.matrix) * k);
+  const X* x_rows[TOKENS];
+  UNROLL for (int j = 0; j < TOKENS; ++j) x_rows[j] = x + u64(share.x_row(j)) * k;
 
   float sums[TOKENS][8] = {};
   _Pragma("unroll 4") for (int row = threadIdx.x / 8; row < k; row += THREADS / 8) {
     const auto values = w.from_row(row).dequantize(unit);
     UNROLL for (int j = 0; j < TOKENS; ++j) {
-      const float activation = x[u64(least(j, tokens - 1)) * k + row];
+      const float activation = x_rows[j][row];
       UNROLL for (int i = 0; i < 8; ++i) sums[j][i] = fmaf(activation, values.at[i], sums[j][i]);
     }
   }
@@ -32,10 +32,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) KERNEL(PRODUCT_INPUTS, OUT
     if (threadIdx.x % 32 < 8) partial[threadIdx.x / 32][i / 8][threadIdx.x % 8 * 8 + i % 8] = sum;
   }
   __syncthreads();
-  for (int i = threadIdx.x; i < 64 * tokens; i += THREADS) {
+  for (int i = threadIdx.x; i < 64 * share.tokens; i += THREADS) {
     const int column = 64 * blockIdx.x + i % 64;
     float sum = 0;
     UNROLL for (int warp = 0; warp < THREADS / 32; ++warp) sum += partial[warp][i / 64][i % 64];
-    if (column < n) out[(u64(item) * m + token + i / 64) * n + column] = sum * output_scale(0, matrix);
+    if (column < n) out[u64(share.out_row(i / 64)) * n + column] = sum * output_scale(0, share.matrix);
   }
 }

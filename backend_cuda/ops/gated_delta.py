@@ -1,18 +1,19 @@
 """The gated delta rule, the linear attention of Qwen3.5, Qwen3-Next, Kimi Linear and Ling."""
 
 from collections.abc import Sequence
+from math import isqrt
 from typing import Any
 
 import mlx.core as mx
 
 from backend_cuda.ops.autodiff import or_zeros
-from backend_cuda.ops.formats import require_float
+from backend_cuda.ops.formats import cast, require_float
 from backend_cuda.runtime import device
 from backend_cuda.runtime.counters import count
-from backend_cuda.runtime.launch import ceil_div, kernel
+from backend_cuda.runtime.launch import Kernel, ceil_div, kernel
 
-WIDEST_KEY = 512
-"""The most that the kernel's registers hold. Wider heads take the plain loop, on the GPU."""
+WIDEST_KEY, WIDEST_GRADIENT_KEY = 512, 256
+"""The most that the kernels' registers hold. Wider heads take the plain loop, on the GPU."""
 
 
 def gated_delta(
@@ -69,34 +70,63 @@ def _dtypes(q: mx.array, state: mx.array) -> tuple[mx.Dtype, mx.Dtype]:
     return q.dtype, state.dtype if state.dtype == q.dtype else mx.float32
 
 
+def _kernel(name: str, operands: Sequence[Any], **parameters: int) -> Kernel:
+    q, _, _, g, _, state, mask = operands
+    names = ("Q", "K", "V", "G", "BETA", "STATE")
+    return kernel(
+        name,
+        device.target(),
+        **{key: operand.dtype for key, operand in zip(names, operands, strict=False)},
+        NEW_STATE=_dtypes(q, state)[1],
+        DK=q.shape[3],
+        PER_CHANNEL=g.ndim == 4,
+        MASKED=mask is not None,
+        **parameters,
+    )
+
+
 @mx.custom_function
 def _launch(*operands: Any) -> list[mx.array]:
     q, k, v, g, beta, state, mask = *map(mx.stop_gradient, operands[:6]), operands[6]
-    (batch, tokens, key_heads, dk), (heads, dv), dtypes = q.shape, v.shape[2:], _dtypes(q, state)
-    types = {"Q": q.dtype, "K": k.dtype, "V": v.dtype, "G": g.dtype, "BETA": beta.dtype, "STATE": state.dtype}
-    code = kernel(
-        "gated_delta",
-        device.target(),
-        **types,
-        NEW_STATE=dtypes[1],
-        DK=dk,
-        PER_CHANNEL=g.ndim == 4,
-        MASKED=mask is not None,
-    )
-    return code(
+    (batch, tokens, key_heads, _), (heads, dv) = q.shape, v.shape[2:]
+    return _kernel("gated_delta", operands)(
         [q, k, v, g, beta, state, beta if mask is None else mask],
         [v.shape, state.shape],
-        dtypes,
+        _dtypes(q, state),
         [tokens, key_heads, heads, dv],
         blocks=(ceil_div(dv, 16), heads, batch),
         threads=128,
     )
 
 
+def _gradients(operands: Sequence[Any], cotangents: Sequence[mx.array]) -> list[mx.array]:
+    q, k, v, g, beta, state, mask = operands
+    (batch, tokens, key_heads, dk), (heads, dv) = q.shape, v.shape[2:]
+    threads, each, span = 256, 4 if dk <= 128 else 2, isqrt(tokens)
+    rows = threads // 16 * each
+    blocks = ceil_div(dv, rows)
+    by_key = (batch, tokens, heads, blocks, dk)
+    kept = (batch, heads, blocks, ceil_div(tokens, span) + span, rows, 64 * ceil_div(dk, 64))
+    d_q, d_k, d_v, d_g, d_beta, d_state, _ = _kernel("delta_gradient", operands, THREADS=threads, EACH=each)(
+        [q, k, v, g, beta, state, beta if mask is None else mask, *map(cast, cotangents, _dtypes(q, state))],
+        [by_key, by_key, v.shape, by_key if g.ndim == 4 else v.shape, v.shape, state.shape, kept],
+        [mx.float32, mx.float32, v.dtype, mx.float32, mx.float32, state.dtype, mx.float32],
+        [tokens, key_heads, heads, dv, span],
+        blocks=(blocks, heads, batch),
+        threads=threads,
+    )
+    d_q, d_k = (terms.reshape(batch, tokens, key_heads, -1, dk).sum(3) for terms in (d_q, d_k))
+    gradients = d_q, d_k, d_v, d_g.sum(3), d_beta.sum(3), d_state
+    return [cast(gradient, operand.dtype) for gradient, operand in zip(gradients, operands, strict=False)]
+
+
 @_launch.vjp
 def _(operands: Sequence[Any], cotangents: Sequence[mx.array], _outputs: Sequence[mx.array]) -> list[mx.array]:
     *floats, mask = operands
-    gradients = mx.vjp(lambda *each: reference(*each, mask=mask), floats, list(cotangents))[1]  # type: ignore[misc]
+    if floats[0].shape[3] <= WIDEST_GRADIENT_KEY:
+        gradients = _gradients(operands, cotangents)
+    else:
+        gradients = mx.vjp(lambda *each: reference(*each, mask=mask), floats, list(cotangents))[1]  # type: ignore[misc]
     return gradients if mask is None else [*gradients, mx.zeros_like(mask)]
 
 

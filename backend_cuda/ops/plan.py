@@ -77,13 +77,11 @@ def shared_bytes(plan: Plan, format: Format) -> int:
 def choose(problem: Problem, gpu: Gpu) -> Plan:
     """Return the fastest plan known for ``problem``."""
     if not problem.transpose:
-        if problem.gathered or problem.m <= 16:
-            return Plan("vecmat", columns=1 if problem.m == 1 else 4, warps=8, rows=8)
-        return Plan("library")
+        return _untransposed(problem, gpu)
     terms = tensor_terms(problem.x_dtype, gpu)
     width = max(terms, 1)
     precise = bool(terms) or not _may_round_weights(problem)
-    if problem.gathered and problem.m == 1 and problem.items >= max(2 * problem.matrices, 64):
+    if _is_worth_routing(problem):
         # Routing is uneven, so leave room above the mean: a second tile reads the matrix again.
         columns = 3 * width * problem.items // (2 * problem.matrices)
         return replace(_matmul(columns, terms, precise, gpu), routed=True)
@@ -94,6 +92,22 @@ def choose(problem: Problem, gpu: Gpu) -> Plan:
     if not (precise or problem.gathered) and problem.m > (256 if fills_gpu else 96):
         return Plan("library")
     return tiled if columns > 16 and fills_gpu else _matvec(problem, columns, terms, gpu)
+
+
+def _is_worth_routing(problem: Problem) -> bool:
+    return problem.gathered and problem.m == 1 and problem.items >= max(2 * problem.matrices, 64)
+
+
+def _untransposed(problem: Problem, gpu: Gpu) -> Plan:
+    routed = _is_worth_routing(problem)
+    if not routed and problem.m <= 16:
+        return Plan("vecmat", columns=1 if problem.m == 1 else 4, warps=8, rows=8)
+    if not problem.gathered:
+        return Plan("library")
+    if tensor_terms(problem.x_dtype, gpu) or not _may_round_weights(problem) or problem.k % 32:
+        return Plan("vecmat", columns=8, warps=8, rows=8, routed=routed)
+    columns = 32 if (problem.items // problem.matrices if routed else problem.m) <= 24 else 64
+    return Plan("transposed", columns=columns, warps=4, rows=64, blocks=2, precise=False, routed=routed)
 
 
 def _may_round_weights(problem: Problem) -> bool:

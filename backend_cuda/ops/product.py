@@ -60,7 +60,7 @@ class Product:
         rhs = x if layout.right.repeat and not plan.routed else layout.right.table(rhs, layout.batch, stream)
         inputs = [x, w, scales, x if biases is None else biases, lhs, rhs, row_scales]
         inputs.append(x if global_scale is None else global_scale)
-        if plan.kernel == "matmul":
+        if plan.kernel != "matvec":
             inputs += self._route(rhs, stream) if plan.routed else (x, x)
         return self._launch(inputs, scalars=self._scalars[global_scale is not None], stream=stream)[0]
 
@@ -76,8 +76,9 @@ class Product:
         """The scalar arguments without and with a global scale."""
         problem, left, right = self.layout.problem, self.layout.left, self.layout.right
         sizes = [problem.items, problem.m, problem.n, left.repeat, left.count, right.repeat, right.count]
-        own = {"vecmat": [problem.k], "matmul": [self._row_blocks * self.plan.routed]}
-        return [[*sizes, scaled, *own.get(self.plan.kernel, ())] for scaled in (0, 1)]
+        routed = self._row_blocks * self.plan.routed
+        own = {"matvec": [], "matmul": [routed]}.get(self.plan.kernel, [routed, problem.k])
+        return [[*sizes, scaled, *own] for scaled in (0, 1)]
 
     @cached_property
     def kernel(self) -> Kernel:
@@ -94,7 +95,7 @@ class Product:
             ROWS=plan.rows,
             DEPTH=plan.depth,
             WAYS=plan.ways,
-            K=problem.k if problem.transpose else 0,  # Untransposed, K is a KV cache's length.
+            K=0 if plan.kernel == "vecmat" else problem.k if problem.transpose else problem.n,  # A row of w.
             WHOLE_RUNS=plan.kernel == "matmul" and problem.n % 8 == 0,
             BLOCKS=plan.blocks,
             PRECISE=plan.precise,

@@ -62,6 +62,37 @@ def test_mlx_lm_gets_it_and_agrees_with_its_own_loop(backend):
         assert_accurate(mine, stock)
 
 
+@pytest.mark.parametrize(
+    ("shape", "per_channel", "masked", "dtype"),
+    [
+        ((1, 11, 1, 2, 128, 72), False, False, mx.bfloat16),
+        ((2, 7, 2, 2, 24, 20), True, True, mx.float32),
+        ((2, 5, 1, 1, 192, 40), False, True, mx.float32),
+    ],
+)
+def test_gradients(kernels, shape, per_channel, masked, dtype):
+    arrays = list(operands(*shape, per_channel, dtype))
+    arrays[3] = rounded(exact(arrays[3]) * (exact(arrays[3]) > 0.83), mx.float32)  # A decay of zero cannot be undone.
+    mask = mx.array(np.random.default_rng(1).random(shape[:2]) < 0.7) if masked else None
+    cotangents = [normal(arrays[2].shape, dtype, 3), normal(arrays[5].shape, mx.float32, 4)]
+    with mx.stream(mx.cpu):
+        wide = ([each.astype(mx.float32) for each in group] for group in (arrays, cotangents))
+        expected = [exact(each) for each in mx.vjp(lambda *each: reference(*each, mask), *wide)[1]]
+    _, gradients = mx.vjp(lambda *each: gated_delta(*each, mask), arrays, cotangents)
+    for ours, theirs, array in zip(gradients, expected, arrays, strict=True):
+        assert_accurate(ours, theirs, array.dtype)
+    assert backend_cuda.stats()["kernels"]["delta_gradient"] == 1
+
+
+@pytest.mark.skipif(not hasattr(mx.fast, "gated_delta_update"), reason="this MLX has no such op")
+def test_mlxs_own_op_gets_it(backend):
+    arrays = operands(2, 9, 1, 2, 32, 16, False, mx.float32)[:5]
+    expected = mx.fast.gated_delta_update(*arrays, stream=mx.cpu)
+    for mine, stock in zip(mx.fast.gated_delta_update(*arrays), expected, strict=True):
+        assert_accurate(mine, exact(stock), stock.dtype)
+    assert backend_cuda.stats()["reference" if backend == "reference" else "kernels"] == {"gated_delta": 1}
+
+
 def test_derivatives(gpu):
     arrays = operands(1, 3, 1, 2, 32, 8, False, mx.float32)
 
