@@ -6,7 +6,16 @@ from typing import Any
 from backend_cuda.runtime.backend import BackendError
 from backend_cuda.runtime.counters import reset_stats, stats
 
-__all__ = ["BackendError", "activate", "compile_step", "deactivate", "reset_stats", "stats"]
+__all__ = [
+    "BackendError",
+    "activate",
+    "compile_step",
+    "deactivate",
+    "gated_mxfp8",
+    "gated_mxfp8_vjp",
+    "reset_stats",
+    "stats",
+]
 
 
 def activate(backend: str = "cuda") -> None:
@@ -34,3 +43,23 @@ def deactivate() -> None:
     import edge0_cuda_shims
 
     edge0_cuda_shims.deactivate()
+
+
+def gated_mxfp8(gate: Any, up: Any, activation: str = "swiglu", *, limit: float = 7.0) -> tuple[Any, Any]:
+    """Return the codes and scales of ``mx.quantize(activation(gate, up), mode="mxfp8")``, in one pass.
+
+    ``activation`` is ``"swiglu"``, ``"geglu"`` or ``"clamped_swiglu"``, which alone uses ``limit``. It is computed in
+    float32 and rounded once to the inputs' type.
+    """
+    from backend_cuda.ops.gated_mxfp8 import quantized
+
+    return quantized(activation, limit, gate, up)[0]
+
+
+def gated_mxfp8_vjp(
+    gate: Any, up: Any, cotangent: Any, activation: str = "swiglu", *, limit: float = 7.0
+) -> list[tuple[Any, Any]]:
+    """Return the MXFP8 codes and scales of the gradients of ``gate`` and ``up``, given that of the activation."""
+    from backend_cuda.ops.gated_mxfp8 import quantized
+
+    return quantized(activation, limit, gate, up, cotangent)

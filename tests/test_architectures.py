@@ -1,5 +1,7 @@
 """Every kernel compiles for every supported GPU, and fits its shared memory. No GPU is needed."""
 
+from dataclasses import replace
+
 import mlx.core as mx
 import pytest
 
@@ -41,8 +43,15 @@ def test_every_kernel_compiles(gpu):
         kernel("dequantize", gpu, FORMAT=format, OUT=dtype, THREADS=256, STEPS=4),
     ]
     types = dict.fromkeys(("Q", "K", "V", "G", "BETA", "STATE", "NEW_STATE"), dtype)
-    kernels.append(kernel("gated_delta", gpu, **types, DK=128, PER_CHANNEL=turn % 2 == 0, MASKED=True))
-    for problem in list(problems(format, dtype))[:3]:
+    delta = types | {"DK": 128, "PER_CHANNEL": turn % 2 == 0, "MASKED": True}
+    kernels += [kernel("gated_delta", gpu, **delta), kernel("delta_gradient", gpu, **delta, THREADS=256, EACH=4)]
+    kernels.append(
+        kernel("gated_mxfp8", gpu, X=dtype, ACTIVATION=turn % 3, THREADS=256, STEPS=2, RESULTS=str(1 + turn % 2))
+    )
+    half = mx.float16 if gpu.arch < 80 else mx.bfloat16
+    packing = replace(format, scale_dtype=half) if format.mode == "affine" else format
+    backward = plan.Problem(packing, half, half, False, 1, 2048, 512, 16384, 64, gathered=True)
+    for problem in [*list(problems(format, dtype))[:3], backward]:
         layout = Layout(problem, (), (), Selector((), 1), Selector((), 1))
         kernels.append(Product(layout, plan.choose(problem, gpu), gpu).kernel)
     assert {each.label for each in kernels} == {path.stem for path in compiler.KERNELS.glob("*.cu")}

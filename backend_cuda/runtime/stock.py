@@ -1,10 +1,15 @@
 """MLX's own versions of the functions that the shims replace. Imported before any patch is applied."""
 
+from typing import Any
+
 import mlx.core as mx
 
 compile = mx.compile
 dequantize = mx.dequantize
+gather_mm = mx.gather_mm
 gather_qmm = mx.gather_qmm
+gather_qqmm: Any = getattr(mx, "gather_qqmm", None)
+qqmm = mx.qqmm
 quantize = mx.quantize
 quantized_matmul = mx.quantized_matmul
 getitem = mx.array.__getitem__
