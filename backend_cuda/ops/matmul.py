@@ -6,8 +6,8 @@ from typing import Any
 
 import mlx.core as mx
 
-from backend_cuda.ops import plan
-from backend_cuda.ops.autodiff import OLD_MLX, differentiable, or_zeros
+from backend_cuda.ops import adapters, plan
+from backend_cuda.ops.autodiff import differentiable, or_zeros
 from backend_cuda.ops.dequantize import dequantize
 from backend_cuda.ops.formats import NVFP4_RANGE, cast, format_of, require_float
 from backend_cuda.ops.layout import Layout, lay_out
@@ -163,7 +163,7 @@ def _vjp(layout: Layout, stream: Stream, arguments: Sequence[Any], cotangent: mx
     def dense_product(scales: mx.array, biases: mx.array) -> mx.array:
         dense = dequantize(w, scales, biases, dtype=mx.float32, **problem.format.keywords)
         dense, left = dense.swapaxes(-1, -2) if problem.transpose else dense, x.astype(mx.float32)
-        if problem.gathered and OLD_MLX:  # Its gather_mm has no gradient on CUDA.
+        if problem.gathered and adapters.NEEDED:  # MLX's gather_mm has no gradient on CUDA.
             return left.reshape(-1, *left.shape[-2:])[rows] @ dense.reshape(-1, *dense.shape[-2:])[matrices]
         if problem.gathered:
             return mx.gather_mm(left, dense, rows, matrices)
