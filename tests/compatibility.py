@@ -1,0 +1,184 @@
+"""Run a tiny 4-bit model of every mlx-lm architecture, and write the compatibility page.
+
+Each result is appended to a file as it comes. A second run with that file does only those that failed or are missing.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import time
+from collections import deque
+from multiprocessing.connection import wait
+from pathlib import Path
+
+TOLERANCE = 1e-3
+PROMPT, STEPS = 6, 4
+
+
+def examine(name):
+    """Return what becomes of one architecture on the active backend."""
+    import mlx.core as mx
+    import mlx_lm
+    import numpy as np
+    import tiny_models
+    from mlx_lm.models.cache import make_prompt_cache
+    from oracle import exact
+
+    import backend_cuda
+
+    def logits(model):
+        cache = make_prompt_cache(model)
+        steps = [tiny_models.tokens(1, length, seed) for seed, length in enumerate([PROMPT] + [1] * STEPS)]
+        return np.concatenate([exact(model(tokens, cache=cache)) for tokens in steps], axis=1)
+
+    selected = os.environ["EDGE0_BACKEND"]
+    model, twin = tiny_models.build(name), tiny_models.build(name)
+    mx.disable_compile()  # On the CPU it needs a C++ compiler, and seconds.
+    os.environ["EDGE0_STEP"] = "0"
+    with mx.stream(mx.cpu):
+        expected = logits(twin)
+    del os.environ["EDGE0_STEP"]
+    if selected == "cuda":
+        mx.enable_compile()
+    backend_cuda.reset_stats()
+    error = np.abs(logits(model) - expected).max() / np.abs(expected).max()
+    counters = backend_cuda.stats().get("step", {})
+    reasons = [key.removeprefix("declined: ") for key in counters if key.startswith("declined")]
+    device = mx.device_info()["device_name"] if selected == "cuda" else "the cpu backend"
+    return {
+        "error": float(error),
+        "compiled": "replays" in counters,
+        "note": "; ".join(reasons),
+        "setting": f"{device}, MLX {mx.__version__}, mlx-lm {mlx_lm.__version__}",
+    }
+
+
+def _serve(connection, function):
+    for name in iter(connection.recv, None):
+        try:
+            connection.send(function(name))
+        except Exception as error:
+            connection.send({"failure": f"{type(error).__name__}: {error}"})
+
+
+class Worker:
+    """A process that takes one name at a time."""
+
+    def __init__(self, function):
+        context = multiprocessing.get_context("spawn")
+        self.connection, theirs = context.Pipe()
+        self.process = context.Process(target=_serve, args=(theirs, function), daemon=True)
+        self.process.start()
+        theirs.close()
+
+    def give(self, name):
+        self.name, self.since = name, time.monotonic()
+        self.connection.send(name)
+
+    def result(self, patience):
+        """Return the result, or ``None`` if it may still come."""
+        try:
+            if self.connection.poll():
+                return self.connection.recv()
+        except (EOFError, ConnectionError):
+            self.process.join()
+            return {"failure": f"crashed with status {self.process.exitcode}"}
+        return {"failure": f"no result in {patience:g} s"} if time.monotonic() - self.since > patience else None
+
+    def stop(self):
+        self.process.kill()
+        self.process.join()
+
+
+def survey(function, names, processes, patience):
+    """Yield each name's result as it comes. A failure may have broken its process's GPU context, so that is replaced."""
+    waiting, busy, idle = deque(names), [], []
+    try:
+        while waiting or busy:
+            while waiting and len(busy) < processes:
+                busy.append(idle.pop() if idle else Worker(function))
+                busy[-1].give(waiting.popleft())
+            wait([worker.connection for worker in busy], 0.2)
+            for worker in list(busy):
+                if (result := worker.result(patience)) is None:
+                    continue
+                busy.remove(worker)
+                if "failure" in result:
+                    worker.stop()
+                else:
+                    idle.append(worker)
+                yield {"name": worker.name, "seconds": round(time.monotonic() - worker.since, 1), **result}
+    finally:
+        for worker in busy + idle:
+            worker.stop()
+
+
+def page(results):
+    """Return the page for ``results``, in Markdown."""
+
+    def row(result):
+        note = " ".join(result.get("failure", result.get("note")).replace("|", "/").split())[:160]
+        if "failure" in result:
+            return f"| `{result['name']}` | no | | | {note} |"
+        matches = "yes" if result["error"] <= TOLERANCE else f"no ({result['error']:.1e})"
+        return f"| `{result['name']}` | yes | {matches} | {'yes' if result['compiled'] else 'no'} | {note} |"
+
+    ran = [each for each in results if "failure" not in each]
+    matching, compiled = sum(each["error"] <= TOLERANCE for each in ran), sum(each["compiled"] for each in ran)
+    rows = "\n".join(map(row, sorted(results, key=lambda each: each["name"])))
+    return f"""# Compatibility
+
+Of {len(results)} mlx-lm architectures, {len(ran)} run, {matching} match the CPU and {compiled} get the compiled step.
+Measured on {" and ".join(sorted({each["setting"] for each in ran})) or "nothing"}.
+
+Each is a tiny model with random 4-bit weights and float32 activations. It reads {PROMPT} tokens and decodes {STEPS}.
+It matches if no logit differs from the CPU's by more than {TOLERANCE:g} of the largest. Without the
+[compiled step](step-compiler.md), a model decodes op by op on the GPU, and the note says why.
+`tests/tiny_models.py` names the few architectures that it cannot build.
+
+This page is generated: `python tests/compatibility.py results.jsonl docs/compatibility.md`.
+
+| Architecture | Runs | Matches the CPU | Compiled step | Note |
+|---|---|---|---|---|
+{rows}
+"""
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", type=Path, help="a file of JSON lines")
+    parser.add_argument("page", type=Path)
+    parser.add_argument("--only", nargs="*", metavar="NAME", help="run these, or none, even if they have a result")
+    parser.add_argument("--processes", type=int, default=min(len(os.sched_getaffinity(0)), 16))
+    parser.add_argument("--patience", type=float, default=60, help="seconds for one architecture (default: 60)")
+    args = parser.parse_args()
+    os.environ.setdefault("EDGE0_BACKEND", "cuda")
+    os.environ |= {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
+    lines = args.results.read_text().splitlines() if args.results.exists() else []
+    results = {each["name"]: each for each in map(json.loads, lines)}
+    names = (
+        [name for name in architectures() if "error" not in results.get(name, {})] if args.only is None else args.only
+    )
+    for result in survey(examine, names, args.processes, args.patience):
+        results[result["name"]] = result
+        with args.results.open("a") as file:
+            print(json.dumps(result), file=file)
+        print(
+            result["name"], f"{result['seconds']} s", result.get("failure", f"{result.get('error', 0):.0e}"), flush=True
+        )
+        args.page.write_text(page(list(results.values())))
+    args.page.write_text(page(list(results.values())))
+
+
+def architectures():
+    import backend_cuda
+
+    backend_cuda.activate(os.environ["EDGE0_BACKEND"])  # Before MLX loads, so that a missing GPU gets its message.
+    import tiny_models
+
+    return tiny_models.ARCHITECTURES
+
+
+if __name__ == "__main__":
+    main()
