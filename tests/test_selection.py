@@ -109,7 +109,8 @@ def test_the_variable_selects_the_gpu():
 
 @pytest.mark.parametrize("by_code", [False, True])
 def test_child_processes_inherit_the_choice(tmp_path, by_code):
-    """The parent computes nothing first: MLX's worker threads do not survive a fork."""
+    """``activate`` imports MLX, which then does not survive a fork."""
+    methods = ["spawn", "forkserver", *["fork"] * (not by_code)]
     script = tmp_path / "parent.py"
     script.write_text(
         dedent(f"""
@@ -118,7 +119,7 @@ def test_child_processes_inherit_the_choice(tmp_path, by_code):
         if __name__ == "__main__":
             if {by_code}:
                 __import__("backend_cuda").activate("cpu")
-            for method in ("spawn", "fork", "forkserver"):
+            for method in {methods}:
                 child = multiprocessing.get_context(method).Process(target=exec, args=[{PROVE!r}, {{}}])
                 child.start()
                 child.join(120)
@@ -126,7 +127,8 @@ def test_child_processes_inherit_the_choice(tmp_path, by_code):
             subprocess.run([sys.executable, "-c", {PROVE!r}])
         """)
     )
-    assert run(sys.executable, script, **{} if by_code else {"EDGE0_BACKEND": "cpu"}).stdout == "cpu True\n" * 4
+    process = run(sys.executable, script, **{} if by_code else {"EDGE0_BACKEND": "cpu"})
+    assert process.stdout == "cpu True\n" * (len(methods) + 1)
 
 
 def test_another_value_lists_the_choices():

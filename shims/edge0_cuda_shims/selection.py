@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from types import ModuleType
 
 from backend_cuda.runtime import backend, environment, probe
-from edge0_cuda_shims import hook
+from edge0_cuda_shims import forks, hook
 
 _refused: list[ModuleType] = []
 """An ``mlx.core`` that loaded and was then refused. Python forgets it, but loading it again aborts the process."""
@@ -63,6 +63,7 @@ def select(selected: str, mx: ModuleType) -> None:
         hook.on_deactivate(lambda: mx.set_default_device(before))
     backend.active = name
     hook.on_deactivate(lambda: setattr(backend, "active", None))
+    forks.watch()
 
 
 def _check_build(name: str, mx: ModuleType) -> None:
