@@ -34,6 +34,13 @@ def pytest_runtest_setup(item):
         pytest.skip(why_no_gpu())
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_temporary_folder(tmp_path_factory):
+    """On the CPU, ``mx.compile`` builds libraries there, and would load one that another worker is still writing."""
+    with mock.patch.dict(os.environ, TMPDIR=str(tmp_path_factory.getbasetemp())):
+        yield
+
+
 @contextmanager
 def running_on(name):
     if name.startswith("emulated"):

@@ -30,7 +30,7 @@ USE = """model, tokenizer = mlx_lm.load({model!r})
 def test_a_copied_cache_compiles_nothing(kernels, tmp_path, monkeypatch):
     model = str(write_tiny_checkpoint(tmp_path / "model", bits=4))
     monkeypatch.delenv("MLX_PTX_CACHE_DIR", raising=False)
-    variables = {"EDGE0_BACKEND": "cuda"} if kernels == "gpu" else {"MLX_DISABLE_COMPILE": 1}
+    variables = {"EDGE0_BACKEND": "cuda"} if kernels == "gpu" else {}
 
     def on_device(action, cache):
         source = DEVICE.format(emulated=kernels != "gpu", action=action)

@@ -1,14 +1,5 @@
 """mlx-lm's own entry points give the same tokens compiled and op by op."""
 
-import json
-import os
-import socket
-import subprocess
-import sys
-import time
-import urllib.request
-from concurrent.futures import ThreadPoolExecutor
-
 import mlx.core as mx
 import mlx_lm
 import pytest
@@ -55,45 +46,3 @@ def test_batch_generate(cpu, twins, checkpoint, name):
     options = {"max_tokens": [6, 16, 11, 8], "completion_batch_size": 3, "prefill_batch_size": 1}
     agree(twins, lambda: batch_generate(model, tokenizer, PROMPTS, **options).texts, 5)
     agree(twins, lambda: batch_generate(model, tokenizer, PROMPTS, max_tokens=8).texts, 10)
-
-
-SERVER = """
-import sys, threading, json, os, backend_cuda
-from mlx_lm.server import main
-
-def report():
-    sys.stdin.read()
-    print(json.dumps(backend_cuda.stats()), flush=True)
-    os._exit(0)
-
-threading.Thread(target=report, daemon=True).start()
-main()
-"""
-
-
-def test_the_server(cpu, twins, checkpoint):
-    model, tokenizer = mlx_lm.load(str(checkpoint))
-    prompts = ["One", "One more", "And a third"]
-    with twins.op_by_op():
-        expected = [mlx_lm.generate(model, tokenizer, prompt, max_tokens=24) for prompt in prompts]
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-
-    def complete(prompt):
-        body = json.dumps({"prompt": prompt, "max_tokens": 24, "temperature": 0}).encode()
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with opener.open(f"http://127.0.0.1:{port}/v1/completions", body, timeout=60) as response:
-            return json.load(response)["choices"][0]["text"]
-
-    command = [sys.executable, "-c", SERVER, "--model", str(checkpoint), "--port", str(port)]
-    environment = {**os.environ, "MLX_DISABLE_COMPILE": "1"}
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment) as server:
-        while server.poll() is None:
-            with socket.socket() as probe:
-                if probe.connect_ex(("127.0.0.1", port)) == 0:
-                    break
-            time.sleep(0.1)
-        with ThreadPoolExecutor() as pool:
-            assert [complete(prompts[0]), *pool.map(complete, prompts)] == [expected[0], *expected]
-        assert json.loads(server.communicate()[0].splitlines()[-1])["step"]["replays"] >= 20

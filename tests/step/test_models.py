@@ -1,6 +1,7 @@
 """Whole models, compiled against op by op."""
 
 import copy
+import os
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -90,8 +91,12 @@ def test_other_formats(cpu, twins, mode, group_size, bits):
     assert twins(model, tolerance=2e-2 if mode == "mxfp4" else 2e-4).decode(4) == 2
 
 
+LARGE = pytest.mark.skipif(not os.environ.get("CI"), reason="downloads 2.5 GB, so runs only if CI is set")
+
+
 @pytest.mark.parametrize(
-    "repository", ["HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"]
+    "repository",
+    ["HuggingFaceTB/SmolLM2-135M-Instruct", pytest.param("ibm-granite/granite-3.1-1b-a400m-instruct", marks=LARGE)],
 )
 def test_real_weights(cpu, twins, repository):
     try:
