@@ -92,7 +92,7 @@ class Worker:
 
 
 def survey(function, names, processes, patience):
-    """Yield each name's result as it comes. A failure may have broken its process's GPU context, so that is replaced."""
+    """Yield each name's result as it comes. A process is replaced after a failure, which may have broken it."""
     waiting, busy, idle = deque(names), [], []
     try:
         while waiting or busy:
