@@ -10,6 +10,7 @@ import gc
 import sys
 import weakref
 from collections.abc import Collection, Iterable, Iterator, Sequence, Set
+from contextlib import suppress
 from functools import lru_cache
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
@@ -26,6 +27,8 @@ _OPAQUE_OBJECTS = ("logging", "threading", "_thread", "concurrent", "asyncio", "
 _NOT_ENTERED = ("_no_grad", "__init__", "__dataclass_fields__", "_abc_impl")
 _LARGEST_NUMPY = 1 << 16
 _LIST_ITEMS = list.__basicsize__ - 2 * ctypes.sizeof(ctypes.c_void_p)
+_INLINE_VALUES = 1 << 2
+"""From Python 3.13, the flag of classes whose objects hold their attributes themselves."""
 
 
 class Guard:
@@ -87,11 +90,10 @@ class Guard:
             self._objects.append(item)
             return [value for key, value in item.items() if type(key) is not str or key not in _NOT_ENTERED]
         elif not (issubclass(kind, ModuleType | CodeType | FrameType) or _is_opaque(kind.__module__)):
-            own = getattr(item, "__dict__", None)  # Python may make it only now.
-            found = gc.get_referents(item)
+            own, found = _own_dict(item), gc.get_referents(item)
             if issubclass(kind, dict) and not self._ignore.isdisjoint(item):
                 return [own, kind, *self._watch_all(item)]
-            if found and kind is not tuple:
+            if (found or gc.is_tracked(item)) and kind is not tuple:  # An empty list may fill.
                 self._objects.append(item)
             return [own, *found]
         return ()
@@ -118,6 +120,15 @@ class Guard:
         names = [name for name in names if name not in self._ignore]
         self._named.update(((id(space), name), space) for name in names)
         return [dict.get(space, name) for name in names if name not in _NOT_ENTERED]
+
+
+def _own_dict(item: Any) -> Any:
+    """Return an object's ``__dict__``, and have Python keep the attributes there, where they have names."""
+    own = getattr(item, "__dict__", None)
+    if type(item).__flags__ & _INLINE_VALUES:
+        with suppress(AttributeError, TypeError):
+            object.__setattr__(item, "__dict__", own)
+    return own
 
 
 def _package(module: Any) -> str:

@@ -17,6 +17,7 @@ from oracle import exact, normal
 
 import backend_cuda
 from backend_cuda.step import compiled
+from backend_cuda.step.guard import Guard
 from backend_cuda.step.trace import trace
 
 pytestmark = pytest.mark.usefixtures("cpu")
@@ -267,3 +268,30 @@ def test_a_step_that_changes_its_arguments_runs_op_by_op(twins, change):
     step, state = backend_cuda.compile_step(lambda state: (change(state), state[0] * 2)[1]), [mx.zeros(1)]
     assert [step(state).item() for _ in range(5)] == [2, 4, 6, 8, 10]
     assert twins.reasons() == ["declined: the step changes its arguments"]
+
+
+class Plain:
+    """From Python 3.13, such an object holds its attributes itself, even once it has a ``__dict__``."""
+
+    def __init__(self):
+        self.calls, self.log, self.scale = 0, [], 1.5
+
+
+@pytest.mark.parametrize("ignore", [(), ("calls", "log")])
+@pytest.mark.parametrize("as_root", [False, True])
+def test_an_ordinary_object_s_attributes(ignore, as_root):
+    for change, ignorable in [
+        (lambda plain: setattr(plain, "calls", 1), True),
+        (lambda plain: plain.log.append(1), True),
+        (lambda plain: setattr(plain, "scale", 2.5), False),
+        (lambda plain: setattr(plain, "extra", 1), False),
+        (lambda plain: delattr(plain, "scale"), False),
+        (lambda plain: setattr(plain, "__dict__", vars(plain) | {"scale": 2.5}), False),
+        (lambda plain: setattr(plain, "__class__", type("Other", (Plain,), {})), False),
+    ]:
+        plain = Plain()
+        roots = [plain if as_root else [plain]]
+        guard = Guard(roots, ignore)
+        assert guard.holds(roots)
+        change(plain)
+        assert guard.holds(roots) == (ignorable and bool(ignore))

@@ -19,7 +19,7 @@ DECLINED = {
     *("dbrx", "gpt_bigcode"),  # They read a value in Python.
     *("deepseek_v41", "llama4"),  # They have caches of their own.
     "gemma3n",  # It assigns to its weights at every step.
-    *(("internlm2", "internlm3") if mlx_lm.__version__ == "0.31.0" else ()),
+    *(("internlm2", "internlm3") if mlx_lm.__version__.startswith("0.31") else ()),
 }
 
 
