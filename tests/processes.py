@@ -21,7 +21,7 @@ def run(*command, cwd=None, status=0, **variables):
     process = subprocess.run(
         list(map(str, command)), cwd=cwd, env=environment(**variables), capture_output=True, encoding="utf-8"
     )
-    assert process.returncode == status, process.stdout + process.stderr
+    assert process.returncode == status, f"status {process.returncode}\n{process.stdout}{process.stderr}"
     return process
 
 

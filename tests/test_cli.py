@@ -1,5 +1,6 @@
 """``edge0-cuda demo`` and ``doctor``, and mlx-lm's own command."""
 
+import io
 import os
 import re
 import sys
@@ -54,6 +55,8 @@ FAULTS = {
     "no-config": (lambda folder: (folder / "config.json").unlink(), "lacks config.json"),
     "cut-shard": (lambda folder: os.truncate(folder / SHARD, 50), ""),
     "empty-config": (lambda folder: (folder / "config.json").write_text("{}"), "model_type"),
+    "trailing-comma": (lambda folder: (folder / "config.json").write_text('{"a": 1,}'), "config.json is not valid"),
+    "byte-order-mark": (lambda folder: (folder / "tokenizer_config.json").write_text("{}", "utf-8-sig"), "BOM"),
     "unknown-model": (lambda folder: (folder / "config.json").write_text('{"model_type": "x1"}'), "x1"),
     "no-folder": (lambda folder: folder.rename(folder.with_name("other")), "no such folder"),
 }
@@ -68,10 +71,20 @@ def test_demo_names_what_is_wrong_with_a_model(cpu, command, tmp_path, name):
     assert f"cannot load the model '{folder}'" in error and cause in error
 
 
+def test_demo_survives_an_ascii_terminal(cpu, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    assert (
+        main(["demo", "--model", str(write_tiny_checkpoint(tmp_path / "model")), "--prompt=été", "--max-tokens=8"]) == 0
+    )
+    assert b"> ?t?" in terminal.buffer.getvalue()
+
+
 def test_demo_refuses_what_cannot_work(cpu, command, tmp_path):
+    (write_tiny_checkpoint(tmp_path / "plain") / "chat_template.jinja").write_text("{{ messages[0].content }}")
     for arguments, cause in [
         (["--model", "nobody/nothing"], "cannot load the model 'nobody/nothing'"),
         (["--model", write_tiny_checkpoint(tmp_path / "model [1]")], "square brackets"),
+        (["--model", tmp_path / "plain", "--prompt", "模型"], "no tokens"),
         (["--max-tokens", 0], "at least 1"),
         (["--prompt", " "], "empty"),
     ]:

@@ -1,8 +1,10 @@
 """Fetch a small real model, quantize it to 4 bits and stream an answer."""
 
 import argparse
+import io
 import json
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,8 @@ import backend_cuda
 from backend_cuda.cli import CommandError, select_backend
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_INDEX = "model.safetensors.index.json"
+_JSON = ("config.json", "tokenizer_config.json", _INDEX)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +33,8 @@ def load(name: str, quantize: bool = True) -> tuple[Any, Any]:
             _check_folder(folder)
         model, tokenizer, config = load_checkpoint(str(folder), return_config=True)
     except (KeyError, TypeError) as error:
-        raise CommandError(f"cannot load the model {name!r}: its JSON files lack something ({error})") from error
+        cause = f"a value in its JSON files is missing or of the wrong type ({error})"
+        raise CommandError(f"cannot load the model {name!r}: {cause}") from error
     except (OSError, ValueError, RuntimeError) as error:
         raise CommandError(f"cannot load the model {name!r}: {error}") from error
     if quantize and "quantization" not in config:
@@ -43,12 +48,12 @@ def _check_folder(folder: Path) -> None:
         raise ValueError("there is no such folder. Give a model's folder, or a Hugging Face name such as " + MODEL)
     if re.search(r"\[.+]", str(folder)):
         raise ValueError("mlx-lm finds no weights in a path with square brackets. Rename the folder.")
-    index = folder / "model.safetensors.index.json"
-    shards = set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() else set()
+    parsed = {name: _read_json(folder / name) for name in _JSON if (folder / name).exists()}
+    shards = set(parsed[_INDEX]["weight_map"].values()) if _INDEX in parsed else set()
     absent = sorted(name for name in shards if not (folder / name).exists())
     # Converted checkpoints often keep the original's index, which names none of their files.
     missing = absent if len(absent) < len(shards) else []
-    if not (folder / "config.json").exists():
+    if "config.json" not in parsed:
         missing.append("config.json")
     if not any(folder.glob("model*.safetensors")):
         missing.append("model.safetensors")
@@ -56,6 +61,13 @@ def _check_folder(folder: Path) -> None:
         missing.append("tokenizer.json")
     if missing:
         raise ValueError(f"the folder lacks {', '.join(missing)}. Download or copy the model again.")
+
+
+def _read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_text(encoding="utf-8"))
+    except ValueError as error:
+        raise ValueError(f"{path.name} is not valid JSON ({error})") from error
 
 
 def run(args: argparse.Namespace) -> None:
@@ -68,9 +80,14 @@ def run(args: argparse.Namespace) -> None:
     from mlx_lm import generate, stream_generate
 
     model, tokenizer = load(args.model)
-    prompt = args.prompt
     if tokenizer.chat_template:
-        prompt = tokenizer.apply_chat_template([{"role": "user", "content": prompt}], add_generation_prompt=True)
+        prompt = tokenizer.apply_chat_template([{"role": "user", "content": args.prompt}], add_generation_prompt=True)
+    else:
+        prompt = tokenizer.encode(args.prompt)
+    if not prompt:
+        raise CommandError("this model's tokenizer and chat template make no tokens of the prompt")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # A model may write what the terminal's encoding lacks.
     print("Warming up (the first run compiles kernels)...", flush=True)
     generate(model, tokenizer, prompt, max_tokens=4 if backend == "cuda" else 1)
     print(f"\n> {args.prompt}\n")
