@@ -73,9 +73,8 @@ def test_demo_names_what_is_wrong_with_a_model(cpu, command, tmp_path, name):
 
 def test_demo_survives_an_ascii_terminal(cpu, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
-    assert (
-        main(["demo", "--model", str(write_tiny_checkpoint(tmp_path / "model")), "--prompt=été", "--max-tokens=8"]) == 0
-    )
+    folder = write_tiny_checkpoint(tmp_path / "model")
+    assert main(["demo", f"--model={folder}", "--prompt=été", "--max-tokens=8"]) == 0
     assert b"> ?t?" in terminal.buffer.getvalue()
 
 

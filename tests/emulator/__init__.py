@@ -12,6 +12,7 @@ import mmap
 import platform
 import subprocess
 import tempfile
+import weakref
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
@@ -35,7 +36,7 @@ extern "C" int launch(void** values, const dim3* sizes, unsigned shared) {
   return emulator::launch([] { emulator::call(KERNEL); }, values, sizes, shared);
 }
 """
-_libraries = {}
+_libraries, _homes = {}, {}
 _libc = ctypes.CDLL(None)
 
 
@@ -71,6 +72,15 @@ def _fenced(size, offset=0):
     return memory[start : start + size]
 
 
+def _home(array, size, offset):
+    """Return the array's fenced bytes. They last as long as it does, because a kernel may note their address."""
+    key = id(array), size, offset
+    if key not in _homes:
+        _homes[key] = _fenced(size, offset)
+        weakref.finalize(array, _homes.pop, key)
+    return _homes[key]
+
+
 def _bytes(array):
     """Return the array's own memory if it is contiguous."""
     bits = array.view(mx.uint16) if array.dtype == mx.bfloat16 else array
@@ -86,7 +96,8 @@ def _launch(gpu, *, name, inputs, output_shapes, output_dtypes, scalars, grid, t
     outputs = [mx.full(shape, fill or 0, dtype) for shape, dtype in zip(output_shapes, output_dtypes, strict=True)]
     originals = [_bytes(each) for each in (*inputs, *outputs)]
     origin = _bytes(mx.zeros(64)).ctypes.data  # Fresh arrays are aligned on the GPU, but follow a header here.
-    copies = [_fenced(each.size, (each.ctypes.data - origin) % 16) for each in originals]
+    pairs = zip((*inputs, *outputs), originals, strict=True)
+    copies = [_home(array, each.size, (each.ctypes.data - origin) % 16) for array, each in pairs]
     for i, (copy, original) in enumerate(zip(copies, originals, strict=True)):
         if i < len(inputs) or fill is not None:
             copy[:] = original
