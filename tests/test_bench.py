@@ -26,7 +26,8 @@ def test_bench_writes_every_figure_and_a_chart(cpu, tiny, monkeypatch, tmp_path)
     assert chart.read_bytes().startswith(b"\x89PNG")
 
 
-def test_explain_lists_the_phases(kernels):
-    model = tiny_models.build("llama", vocab_size=30000, hidden_size=64)
+def test_explain_lists_the_phases(kernels, monkeypatch):
+    monkeypatch.setattr(timing, "prompt", lambda length: tiny_models.tokens(1, length)[0])  # For a small vocabulary.
+    model = tiny_models.build("llama", hidden_size=64)
     text = "\n".join(explain.explain(model, 3))
     assert "Nothing stays unfused" in text and "attention[" in text and "sigmoid multiply" in text
