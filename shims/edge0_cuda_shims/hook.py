@@ -10,7 +10,7 @@ from typing import Any
 
 SHIMS = {
     "mlx": ("for_mlx", "for_metal", "for_step"),
-    "mlx_lm": ("for_mlx_lm", "for_metal", "for_step"),
+    "mlx_lm": ("for_mlx_lm", "for_metal", "for_step", "for_threads"),
     "edge0": ("for_edge0",),
 }
 """Foreign package -> the modules here that patch it.
