@@ -17,7 +17,12 @@ def copied(arrays):
 
 def assert_matches(outputs, arrays, integers=(), tolerance=1e-4):
     runner = chain.build(outputs, device.target())
-    first = [exact(each) for each in runner(copied(arrays), integers)]
+
+    def run():
+        mx.eval(results := runner(copied(arrays), integers))  # A KV buffer is ready only once the other results are.
+        return list(map(exact, results))
+
+    first = run()
     with mx.stream(mx.cpu):
         expected = [exact(each) for each in reference.build(outputs)(copied(arrays), integers)]
     for node, got, wanted in zip(outputs, first, expected, strict=True):
@@ -25,6 +30,6 @@ def assert_matches(outputs, arrays, integers=(), tolerance=1e-4):
         scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=0) * mx.issubdtype(node.dtype, mx.floating)
         np.testing.assert_allclose(got, wanted, rtol=0, atol=tolerance * scale, err_msg=repr(node))
     if mx.default_device() == mx.gpu:  # On a GPU, the host's reads have moved the weights by now.
-        for got, again in zip(first, runner(copied(arrays), integers), strict=True):
-            np.testing.assert_array_equal(got, exact(again))
+        for got, again in zip(first, run(), strict=True):
+            np.testing.assert_array_equal(got, again)
     return runner

@@ -10,16 +10,22 @@ DEVICE float f16_to_float(u16 bits) {
   return value;
 }
 
+// Converting a pair is several times faster than converting one value.
 DEVICE u16 float_to_f16(float value) {
+#if __CUDA_ARCH__ >= 800
+  u32 bits;
+  asm("cvt.rn.f16x2.f32 %0, %1, %1;" : "=r"(bits) : "f"(value));
+#else
   u16 bits;
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+#endif
   return bits;
 }
 
 DEVICE u16 float_to_bf16(float value) {
 #if __CUDA_ARCH__ >= 800
-  u16 bits;
-  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  u32 bits;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %1;" : "=r"(bits) : "f"(value));
   return bits;
 #else
   const u32 bits = __float_as_uint(value);
@@ -100,6 +106,34 @@ DEVICE void copy_async(Words4* to, const void* from, bool valid) {
 #endif
 }
 
+// The same for WORDS words of weights, which are read once and so leave L2 first. Needs sm_80.
+template <int WORDS> DEVICE void stream_async(void* to, const void* from, bool valid) {
+  const u32 address = static_cast<u32>(__cvta_generic_to_shared(to)), size = valid ? 4 * WORDS : 0;
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+#define STREAM(level)                                                                     \
+  asm volatile("cp.async." level ".shared.global.L2::cache_hint [%0], [%1], %2, %3, %4;" \
+               ::"r"(address), "l"(from), "n"(4 * WORDS), "r"(size), "l"(policy))
+  if constexpr (WORDS == 4) {
+    STREAM("cg");
+  } else {
+    STREAM("ca");
+  }
+#undef STREAM
+}
+
+// Close a batch of copies, and wait until at most PENDING of this thread's batches are unfinished.
+DEVICE void close_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+template <int PENDING> DEVICE void wait_for_oldest_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+#endif
+}
+
 DEVICE void wait_for_copies() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_all;" ::: "memory");
@@ -141,8 +175,14 @@ DEVICE void wait_until(const u32* counter, u32 target) {
   __trap();
 }
 
-DEVICE void record_latest_time(u64* nanoseconds) {
-  asm volatile("{ .reg .u64 t; mov.u64 t, %globaltimer; red.global.max.u64 [%0], t; }" ::"l"(nanoseconds) : "memory");
+DEVICE u64 nanoseconds() {
+  u64 now;
+  asm volatile("mov.u64 %0, %globaltimer;" : "=l"(now)::"memory");
+  return now;
+}
+
+DEVICE void record_latest_time(u64* latest) {
+  asm volatile("red.global.max.u64 [%0], %1;" ::"l"(latest), "l"(nanoseconds()) : "memory");
 }
 
 // A kernel's parameter by number, given its first. All up to that one must be 8 bytes wide.

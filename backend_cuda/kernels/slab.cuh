@@ -73,10 +73,56 @@ template <class F, class H, int ROWS, int DEPTH, int K, bool PRECISE> struct Sla
     UNROLL for (int i = 0; i < SCALE_LOADS; ++i) {
       const Place at = place<GROUPS>(i, 0, 0);
       if (at.row >= ROWS) break;
-      const auto encode = [](float value) { return FOLDED ? twice(H(value).bits) : __float_as_uint(value); };
-      shared.scale_bias[at.column][slot_of(at.row)] = {encode(F::scale(scales[i])), encode(float(biases[i]))};
+      shared.scale_bias[at.column][slot_of(at.row)] = widened(scales[i], biases[i]);
     }
     __syncwarp();
+  }
+
+  static DEVICE Vector<u32, 2> widened(typename F::Scale scale, typename F::Scale bias) {
+    const auto encode = [](float value) { return FOLDED ? twice(H(value).bits) : __float_as_uint(value); };
+    return {encode(F::scale(scale)), encode(F::BIASED ? float(bias) : 0.0f)};
+  }
+
+  // `fetch` and `commit` without registers, so that several slabs can be in flight. Each scale arrives with the rest
+  // of its word, in the place where `settle` then widens it.
+  static DEVICE void request(Shared& shared, const Weights<F>& w, int rows, u32 k) {
+#if __CUDA_ARCH__ >= 800
+    UNROLL for (int i = 0; i < LOADS; ++i) {
+      const Place at = place<ROW_WORDS / WORDS>(i, K_WORDS / WORDS, k / 32 * F::BITS / WORDS), to = place<ROW_WORDS / WORDS>(i, 0, 0);
+      if (at.row >= ROWS) break;
+      const auto* from = reinterpret_cast<const Vector<u32, WORDS>*>(w.codes) + at.varying + at.fixed;
+      const bool valid = at.row < rows && (!RAGGED || at.column < K_WORDS / WORDS);
+      stream_async<WORDS>(&shared.codes[slot_of(at.row)][WORDS * to.column], from, valid);
+    }
+    UNROLL for (int i = 0; i < SCALE_LOADS * (1 + F::BIASED); ++i) {
+      const Place at = place<GROUPS>(i % SCALE_LOADS, K_GROUPS, k / F::GROUP), to = place<GROUPS>(i % SCALE_LOADS, 0, 0);
+      if (at.row >= ROWS) continue;
+      const u64 from = reinterpret_cast<u64>((i < SCALE_LOADS ? w.scales : w.biases) + at.varying + at.fixed);
+      const bool valid = at.row < rows && (!RAGGED || at.column < K_GROUPS);
+      stream_async<1>(&shared.scale_bias[to.column][slot_of(at.row)].at[i / SCALE_LOADS], reinterpret_cast<const void*>(from & ~3ull), valid);
+    }
+#else
+    Slab slab;
+    slab.fetch(w, rows, k);
+    slab.commit(shared);
+#endif
+  }
+
+  // After this thread's copies have landed. `w` may start any multiple of four rows earlier.
+  static DEVICE void settle(Shared& shared, const Weights<F>& w, u32 k) {
+#if __CUDA_ARCH__ >= 800
+    UNROLL for (int i = 0; i < SCALE_LOADS; ++i) {
+      const Place at = place<GROUPS>(i, K_GROUPS, k / F::GROUP), to = place<GROUPS>(i, 0, 0);
+      if (at.row >= ROWS) break;
+      auto& slot = shared.scale_bias[to.column][slot_of(at.row)];
+      const auto pick = [&](u32 word, const typename F::Scale* base) {
+        return from_bits<typename F::Scale>(word >> 8 * (reinterpret_cast<u64>(base + at.varying + at.fixed) % 4));
+      };
+      const auto words = slot;
+      slot = widened(pick(words.at[0], w.scales), pick(words.at[1], w.biases));
+    }
+    __syncwarp();
+#endif
   }
 
   // The MMA's A operands for a run of codes that share their scales: two for each chunk of 32.

@@ -17,6 +17,14 @@ struct bf16 {
   DEVICE operator float() const { return __uint_as_float(u32(bits) << 16); }
 };
 
+template <class T> DEVICE T from_bits(u32 bits) {
+  T value;
+  if constexpr (same<T, float>) value = __uint_as_float(bits);
+  if constexpr (same<T, u8>) value = bits;
+  if constexpr (sizeof(T) == 2) value.bits = bits;
+  return value;
+}
+
 // A "pair" is two values of type H in one register, the first in the low half.
 __device__ constexpr u32 twice(u32 bits) { return bits * 0x10001u; }
 template <class H> __device__ constexpr u32 pair_of_power(int exponent) {

@@ -8,6 +8,9 @@ from backend_cuda.ops.formats import Format
 from backend_cuda.runtime.launch import ceil_div
 from backend_cuda.runtime.probe import Gpu
 
+MOST_STAGES = 3
+_SUMS_BYTES = 17000
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -40,6 +43,8 @@ class Plan:
     depth: int = 0
     blocks: int = 1
     ways: int = 1
+    tiles: int = 0
+    stages: int = 0
     precise: bool = True
     routed: bool = False
     hopper: bool = False
@@ -52,7 +57,7 @@ class Plan:
     @property
     def block_rows(self) -> int:
         """Rows of w per block."""
-        return self.warps // self.ways * self.rows
+        return (self.tiles or self.warps) * self.rows
 
 
 def tensor_terms(dtype: mx.Dtype, gpu: Gpu) -> int:
@@ -71,7 +76,12 @@ def shared_bytes(plan: Plan, format: Format) -> int:
     slab = slab_bytes(format, plan.rows, plan.depth)
     if plan.kernel == "matmul":
         return plan.columns * (4 * plan.depth + 8) + plan.warps * slab
-    return plan.warps * max(slab, 4 * plan.columns * (plan.rows + 1)) if plan.kernel == "matvec" else 0
+    return plan.warps * plan.stages * slab + plan.tiles * plan.ways * sums_bytes(plan)
+
+
+def sums_bytes(plan: Plan) -> int:
+    """Return the size of ``Sums``."""
+    return 4 * plan.columns * (plan.rows + (plan.columns > 1))
 
 
 def choose(problem: Problem, gpu: Gpu) -> Plan:
@@ -125,12 +135,31 @@ def _matmul(columns: int, terms: int, precise: bool, gpu: Gpu) -> Plan:
 
 
 def _matvec(problem: Problem, columns: int, terms: int, gpu: Gpu) -> Plan:
-    tile = 8 if columns <= 8 else 16 if columns <= 16 else 32
-    # More rows per warp read x fewer times. Fewer make more warps.
-    rows, depth = (16, 256) if tile == 8 else (32, 128)
-    plan = Plan("matvec", terms, tile, warps=8, rows=rows, depth=depth, blocks=2 if tile < 32 else 1)
-    tiles = problem.items * ceil_div(problem.m, plan.tokens) * ceil_div(problem.n, rows)
-    ways = 1
-    while ways < plan.warps and ways * depth < problem.k and tiles * ways < 64 * gpu.processors:
-        ways *= 2
-    return replace(plan, ways=ways)
+    tile = columns if problem.m == 1 else 8 if columns <= 8 else 16 if columns <= 16 else 32
+    resident, items = 2 if tile < 32 else 1, problem.items * ceil_div(columns, tile)
+    plan = share_rows(problem.format, problem.n, problem.k, tile, resident * gpu.processors // items)
+    return replace(with_stages(plan, problem.format, gpu.shared_bytes // resident - 512), terms=terms, blocks=resident)
+
+
+def share_rows(format: Format, n: int, k: int, columns: int, blocks: int) -> Plan:
+    """Deal one matrix out to about ``blocks`` blocks of ``matvec.cuh``, so that each warp has the fewest slabs."""
+    rows, depth = (16, 256) if columns <= 8 else (32, 128)  # More rows per warp read x fewer times.
+    plan = Plan("matvec", columns=columns, warps=8, rows=rows, depth=depth)
+    plan = replace(plan, depth=depth // 2) if slab_bytes(format, rows, depth) > 3600 else plan
+    wanted, slabs = ceil_div(ceil_div(n, rows), max(blocks, 1)), ceil_div(k, plan.depth)
+
+    def option(ways: int) -> tuple[int, int, int]:
+        waves = ceil_div(wanted, max(_SUMS_BYTES // sums_bytes(plan), plan.warps) // ways)
+        tiles = ceil_div(wanted, waves)
+        return waves * (ceil_div(tiles * ways, plan.warps) * ceil_div(slabs, ways) + 4), ways, tiles
+
+    _, ways, tiles = min((option(ways) for ways in (8, 4, 2, 1) if ways < 2 * slabs), key=lambda each: each[0])
+    return replace(plan, ways=ways, tiles=tiles)
+
+
+def with_stages(plan: Plan, format: Format, room: int) -> Plan:
+    """Give each warp as many slabs in flight as ``room`` bytes of shared memory allow, and at least one."""
+    spare = room - shared_bytes(plan, format)
+    return replace(
+        plan, stages=min(max(spare // (plan.warps * slab_bytes(format, plan.rows, plan.depth)), 1), MOST_STAGES)
+    )

@@ -77,7 +77,8 @@ class Product:
         problem, left, right = self.layout.problem, self.layout.left, self.layout.right
         sizes = [problem.items, problem.m, problem.n, left.repeat, left.count, right.repeat, right.count]
         routed = self._row_blocks * self.plan.routed
-        own = {"matvec": [], "matmul": [routed]}.get(self.plan.kernel, [routed, problem.k])
+        few = [self.plan.block_rows, self.plan.ways.bit_length() - 1]
+        own = {"matvec": few, "matmul": [routed]}.get(self.plan.kernel, [routed, problem.k])
         return [[*sizes, scaled, *own] for scaled in (0, 1)]
 
     @cached_property
@@ -94,7 +95,7 @@ class Product:
             WARPS=plan.warps,
             ROWS=plan.rows,
             DEPTH=plan.depth,
-            WAYS=plan.ways,
+            STAGES=plan.stages,
             K=0 if plan.kernel == "vecmat" else problem.k if problem.transpose else problem.n,  # A row of w.
             WHOLE_RUNS=plan.kernel == "matmul" and problem.n % 8 == 0,
             BLOCKS=plan.blocks,

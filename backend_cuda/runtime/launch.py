@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Sequence
+from ctypes import c_float
 from dataclasses import dataclass
 from functools import cache, cached_property
 
@@ -78,7 +79,7 @@ class Kernel:
             inputs=inputs,
             output_shapes=shapes,
             output_dtypes=dtypes,
-            scalars=scalars,
+            scalars=[c_float(x).value if type(x) is float else x for x in scalars],  # MLX will not round them.
             grid=(x * threads, y, z),
             threadgroup=(threads, 1, 1),
             shared_memory=shared,

@@ -9,8 +9,8 @@ buffer unless it made that buffer, and nobody has asked the cache for it since.
 
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from copy import copy
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
@@ -214,8 +214,9 @@ def _copied(buffer: mx.array, clock: _Clock) -> mx.array:
 class Session:
     """A run of steps on one list of caches.
 
-    A step takes ``arrays`` and ``integers()``. The arrays are each cache's own in order, which the step returns anew,
-    and then the shifts and firsts of each batched track. The integers are each track's offset, position and length.
+    A step takes ``arrays`` and ``integers()``. The arrays are the KV buffers in order and the ``stacks``, which the
+    step returns anew, and then the shifts and firsts of each batched track. The integers are each track's offset,
+    position and length.
     """
 
     def __init__(self, caches: Sequence[Any]) -> None:
@@ -224,12 +225,15 @@ class Session:
             raise Unsupported("a cache that several layers share")
         self.ids = list(map(id, caches))
         self._clocks: list[_Clock] = []
-        self._members: list[tuple[Any, _Clock | None, int]] = []
+        self._members: list[tuple[Any, _Clock | None, tuple[Spec | None, ...]]] = []
         self._flight: _Flight | None = None
         self.arrays: list[mx.array] = []
         vectors = _read_vectors(leaves)
         self.layers = tuple(self._describe(cache, vectors) for cache in caches)
         self.tracks = tuple(clock.track for clock in self._clocks)
+        self.stacks = Counter(spec for _, _, specs in self._members for spec in specs if spec)
+        """How many recurrent states have each shape and dtype. MLX's time per launch is quadratic in its outputs."""
+        self._buffers = sum(2 for _, clock, _ in self._members if clock)
         self.signature = repr((self.layers, self.tracks))
         """Equal for sessions that one program can serve. Text, because Python remembers its hash."""
 
@@ -241,19 +245,21 @@ class Session:
             if (clock := _read_clock(cache, vectors)) not in self._clocks:
                 self._clocks.append(clock)
             track, buffers = self._clocks.index(clock), (fields["keys"], fields["values"])
-            self._members.append((reference, self._clocks[track], 2))
+            self._members.append((reference, self._clocks[track], ()))
             return Layer(
                 kind, tuple(((*x.shape[:2], clock.track.capacity, x.shape[3]), x.dtype) for x in buffers), track
             )
-        self._members.append((reference, None, len(_states(fields))))
         if kind.__name__ == "CacheList":
+            self._members.append((reference, None, ()))
             return Layer(kind, children=tuple(self._describe(child, vectors) for child in fields["caches"]))
         # Padding that is not positive masks nothing, now or later, so steps need not count it down.
         if fields.get("lengths") is not None or max(vectors.get(id(fields.get("left_padding")), [0])) > 0:
             raise Unsupported("a recurrent cache that is still in its padding")
         if not all(isinstance(x, mx.array) for x in _states(fields)):
             raise Unsupported("a recurrent cache that holds more than arrays")
-        return Layer(kind, tuple(x if x is None else (x.shape, x.dtype) for x in fields["cache"]))
+        specs = tuple(x if x is None else (x.shape, x.dtype) for x in fields["cache"])
+        self._members.append((reference, None, specs))
+        return Layer(kind, specs)
 
     @property
     def batch(self) -> int:
@@ -261,7 +267,7 @@ class Session:
 
     def slots(self, count: int) -> list[int]:
         """Return the slots of ``count`` arrays that follow the session's own."""
-        first = sum(each for _, _, each in self._members) + sum(2 for track in self.tracks if track.batch)
+        first = self._buffers + len(self.stacks) + sum(2 for track in self.tracks if track.batch)
         return list(range(first, first + count))
 
     def integers(self) -> list[int]:
@@ -276,7 +282,7 @@ class Session:
         self._flight.stream = stream
 
     def _begin(self, stream: Any) -> _Flight:
-        flight = _Flight(stream)
+        flight, states = _Flight(stream), list[mx.array]()
         for reference, clock, _ in self._members:
             cache = reference()
             key, fields = id(cache), _fields(cache)
@@ -284,8 +290,10 @@ class Session:
                 watch.flight.order_before(stream)
             if clock and not (watch and fields["keys"].shape[2] == clock.track.capacity):
                 fields["keys"], fields["values"] = _copied(fields["keys"], clock), _copied(fields["values"], clock)
-            self.arrays += (fields["keys"], fields["values"]) if clock else _states(fields)
+            self.arrays += (fields["keys"], fields["values"]) if clock else ()
+            states += _states(fields)
             watched[key] = _Watch(weakref.ref(cache, partial(_died, key)), flight, self, clock)
+        self.arrays += stacked(states)
         self.arrays += (mx.array(each) for c in self._clocks if c.track.batch for each in (c.shifts, c.firsts))
         return flight
 
@@ -300,18 +308,37 @@ class Session:
 
     def end(self) -> None:
         """Write arrays and counters back to the caches that still exist."""
-        members, arrays, self._members, self.arrays = self._members, iter(self.arrays), [], []
-        for reference, clock, count in members:
-            own = islice(arrays, count)
+        members, arrays, self._members, self.arrays = self._members, self.arrays, [], []
+        buffers, rows, states = iter(arrays), unstacked(self.stacks, arrays[self._buffers :]), []
+        for reference, clock, specs in members:
+            own = [next(buffers), next(buffers)] if clock else [spec and next(rows[spec]) for spec in specs]
             if (cache := reference()) is None:
-                list(own)
                 continue
             fields, watched[id(cache)].session = _fields(cache), None
             if clock:
                 fields["keys"], fields["values"] = own
                 clock.write(fields)
-            elif count:  # Copies, because one array may be the state of two layers.
-                fields["cache"][:] = [x if x is None else copy(next(own)) for x in fields["cache"]]
+            elif specs:
+                fields["cache"][:] = own
+                states += own
+        mx.async_eval(states)  # Another thread could not evaluate them.
+
+
+def stacked(states: Iterable[mx.array]) -> list[mx.array]:
+    """Return one stack for each shape and dtype, in the order in which they first come."""
+    groups = defaultdict(list)
+    for state in states:
+        groups[state.shape, state.dtype].append(state)
+    return [mx.stack(group) for group in groups.values()]
+
+
+def unstacked(specs: Iterable[Spec], stacks: Iterable[mx.array]) -> dict[Spec, Iterator[mx.array]]:
+    """Return the rows of each stack."""
+
+    def rows(stack: mx.array) -> Iterator[mx.array]:
+        return (stack[i : i + 1].squeeze(0) for i in range(len(stack)))
+
+    return dict(zip(specs, map(rows, stacks), strict=False))
 
 
 def flat(layers: Sequence[Layer | None]) -> Iterator[Layer]:

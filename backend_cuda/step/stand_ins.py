@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from backend_cuda.step import placeholders, rows
-from backend_cuda.step.caches import Layer, Session, Track, flat
+from backend_cuda.step.caches import Layer, Session, Spec, Track, flat, stacked, unstacked
 from backend_cuda.step.graph import Node, Unsupported
 from backend_cuda.step.trace import trace
 
@@ -21,7 +21,8 @@ def trace_step(
     Its inputs are the session's arrays, then ``arrays``. Its outputs are the caches' new arrays, then the results.
     """
     sizes = rows.SIZES[: len(session.tracks)]
-    own = [mx.zeros(shape, dtype) for shape, dtype in _specs(session.layers, sizes)]
+    buffers = [mx.zeros(shape, dtype) for shape, dtype in _buffer_specs(session.layers, sizes)]
+    own = buffers + [mx.zeros((count, *shape), dtype) for (shape, dtype), count in session.stacks.items()]
     shared = [mx.zeros(track.batch, mx.int32) for track in session.tracks if track.batch for _ in range(2)]
 
     def step(inputs: list[mx.array], integers: list[mx.array]) -> list[mx.array]:
@@ -31,18 +32,24 @@ def trace_step(
             for i, (track, size) in enumerate(zip(session.tracks, sizes, strict=True))
         ]
         leaves: list[_StandIn] = []
-        results = function(_stand_ins(session.layers, clocks, iter(inputs), leaves), list(vectors))
-        return [*(array for leaf in leaves for array in leaf._arrays()), *results]
+        states = unstacked(session.stacks, inputs[len(buffers) :])
+        results = function(_stand_ins(session.layers, clocks, iter(inputs), states, leaves), list(vectors))
+
+        def arrays_of(kind: type) -> Iterator[mx.array]:
+            return (array for leaf in leaves if isinstance(leaf, kind) for array in leaf._arrays())
+
+        return [*arrays_of(_KV), *stacked(arrays_of(_Recurrent)), *results]
 
     outputs = trace(step, [*own, *shared, *arrays], 3 * len(sizes))
     bounds = {size: rows.Bounds(session.tracks[i].capacity, 3 * i + 2) for i, size in enumerate(sizes)}
     return rows.resolve(outputs, bounds)
 
 
-def _specs(layers: Sequence[Layer | None], sizes: Sequence[int]) -> Iterator[tuple[tuple[int, ...], mx.Dtype]]:
+def _buffer_specs(layers: Sequence[Layer | None], sizes: Sequence[int]) -> Iterator[Spec]:
     for layer in flat(layers):
         for shape, dtype in filter(None, layer.specs):
-            yield shape if layer.track is None else (*shape[:2], sizes[layer.track], shape[3]), dtype
+            if layer.track is not None:
+                yield (*shape[:2], sizes[layer.track], shape[3]), dtype
 
 
 class _Clock(NamedTuple):
@@ -72,12 +79,16 @@ class _Clock(NamedTuple):
 
 
 def _stand_ins(
-    layers: Sequence[Layer | None], clocks: Sequence[_Clock], arrays: Iterator[mx.array], leaves: list["_StandIn"]
+    layers: Sequence[Layer | None],
+    clocks: Sequence[_Clock],
+    buffers: Iterator[mx.array],
+    states: dict[Spec, Iterator[mx.array]],
+    leaves: list["_StandIn"],
 ) -> list[Any]:
     def make(layer: Layer) -> Any:
         if layer.children is not None:
-            return layer.kind(*_stand_ins(layer.children, clocks, arrays, leaves))
-        own = [spec and next(arrays) for spec in layer.specs]
+            return layer.kind(*_stand_ins(layer.children, clocks, buffers, states, leaves))
+        own = [spec and next(states[spec] if layer.track is None else buffers) for spec in layer.specs]
         if layer.track is None:
             leaves.append(_class(_Recurrent, layer.kind)(own))
         else:

@@ -43,6 +43,11 @@ template <class H> void mma(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
 template <int N> Vector<u32, N> load_once(const void* from) { return *static_cast<const Vector<u32, N>*>(from); }
 inline const void* row_address(const void* base, u32 row, u32 pitch) { return (const u8*)base + u64(row) * pitch; }
 inline void copy_async(Words4* to, const void* from, bool valid) { *to = valid ? load_once<4>(from) : Words4{}; }
+template <int N> void stream_async(void* to, const void* from, bool valid) {
+  *static_cast<Vector<u32, N>*>(to) = valid ? load_once<N>(from) : Vector<u32, N>{};
+}
+inline void close_copies() {}
+template <int> void wait_for_oldest_copies() {}
 inline void wait_for_copies() {}
 
 inline void prefetch(const void*, u32, u32, u32) {}
@@ -51,7 +56,8 @@ inline u32 take_ticket(u32* counter) { return (*counter)++; }
 inline void wait_until(const u32* counter, u32 target) {
   if (*counter < target) fputs("a block waits for a later one\n", stderr), abort();
 }
-inline void record_latest_time(u64* nanoseconds) { *nanoseconds = 1000 * (blockIdx.x + 1); }
+inline u64 nanoseconds() { return 1000 * (blockIdx.x + 1); }
+inline void record_latest_time(u64* latest) { *latest = nanoseconds(); }
 inline u64 parameter(const u64&, u32 index) { return *static_cast<u64*>(emulator::arguments[index]); }
 template <class T> T* global_pointer(u64 address) { return reinterpret_cast<T*>(address); }
 

@@ -12,15 +12,14 @@ DEVICE u64& argument(int index) { return reinterpret_cast<u64*>(shared_bytes())[
 template <class T> DEVICE T* pointer(int index) { return global_pointer<T>(argument(index)); }
 template <class T> DEVICE T* local(int offset) { return reinterpret_cast<T*>(shared_bytes() + offset); }
 
-// `table` starts with a (first, count) for each block, naming its entries. An entry (slot, value) gives the argument
-// value + the kernel's parameter `slot`. Past the `pointers`, slots name the `integers`, of which the first is zero.
+// `table` starts with a (first, count) for each block, naming its entries. An entry has a slot in its top 12 bits, and
+// the rest is added to that parameter of the kernel. Past the `pointers`, slots name the `integers`: first, a zero.
 template <class Integers> DEVICE void load_arguments(const u64& first, u32 pointers, Integers integers) {
-  const auto* table = global_pointer<const Vector<u32, 2>>(first);
-  const auto span = table[blockIdx.x];
+  const auto span = global_pointer<const Vector<u32, 2>>(first)[blockIdx.x];
   for (u32 i = threadIdx.x; i < span.at[1]; i += THREADS) {
-    const auto entry = table[span.at[0] + i];
-    const u32 slot = entry.at[0];
-    argument(i) = entry.at[1] + (slot < pointers ? parameter(first, slot) : u64(integers(slot - pointers)));
+    const u64 entry = global_pointer<const u64>(first)[span.at[0] + i];
+    const u32 slot = entry >> 52;
+    argument(i) = (entry << 12 >> 12) + (slot < pointers ? parameter(first, slot) : u64(integers(slot - pointers)));
   }
   __syncthreads();
 }

@@ -1,16 +1,17 @@
 """Write each kind of phase: a kernel of ``kernels/chain/`` or a plain loop, fed by generated code."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from math import gcd
 
-from backend_cuda.ops.plan import slab_bytes
+from backend_cuda.ops import plan as planner
 from backend_cuda.runtime.launch import C_TYPES, ceil_div
 from backend_cuda.runtime.probe import Gpu
-from backend_cuda.step.chain import index
+from backend_cuda.step.chain import attention, index
 from backend_cuda.step.chain.body import THREADS, WARPS, Body
-from backend_cuda.step.chain.index import ZERO, Index, Place, flatten, variable
+from backend_cuda.step.chain.index import ZERO, Place, flatten, variable
 from backend_cuda.step.chain.schedule import STAGED_BYTES, reduced_length, size
-from backend_cuda.step.chain.spelling import converted, literal
+from backend_cuda.step.chain.spelling import converted
 from backend_cuda.step.chain.tiles import lanes_for, width_for
 from backend_cuda.step.chain.values import Values, replaced
 from backend_cuda.step.graph import Node, Unsupported
@@ -18,7 +19,7 @@ from backend_cuda.step.graph import Node, Unsupported
 RESIDENT = 2
 """Blocks on each multiprocessor."""
 
-_HIDDEN = "__uint_as_float(0xff800000u)"
+_SPARE_BYTES = 4096  # Of shared memory, for a block's arguments and a product's epilogue.
 
 
 def write(body: Body, gpu: Gpu, share: int) -> None:
@@ -27,7 +28,7 @@ def write(body: Body, gpu: Gpu, share: int) -> None:
     if root.op == "matvec":
         _matvec(body, values, root, gpu, share)
     elif root.op == "attention":
-        _attention(body, values, root, gpu)
+        attention.write(body, values, root, RESIDENT * gpu.processors, gpu)
     elif root.op == "delta_state":
         _delta(body, values, root)
     elif root.op == "cache_write":
@@ -97,108 +98,45 @@ def _cache_write(body: Body, values: Values, root: Node) -> None:
 def _matvec(body: Body, values: Values, root: Node, gpu: Gpu, share: int) -> None:
     x, matrices, *packed = root.inputs
     (items, columns, k), (_, tokens, n), format = x.shape, root.shape, root.attrs["format"]
-    rows, depth = (16, 256) if columns <= 4 else (32, 128)
-    sums = 4 * min(ceil_div(k, depth), WARPS) * columns * rows
-    tiles = max(min(ceil_div(ceil_div(n, rows), max(share // items, 1)), 16384 // sums), 1)
-    ahead = min(tiles, (64 << 10 if gpu.arch >= 80 else 16 << 10) // (rows * k * format.bits // 8) + (gpu.arch >= 90))
-    item, part = body.spread([items, ceil_div(n, tiles * rows)])
-    first, half = part * (tiles * rows), C_TYPES[x.dtype]
-    kind = f"Matvec<{format}, {half}, {k}, {columns}, {rows}, {depth}>"
-    own_bytes = WARPS * slab_bytes(format, rows, depth) + 32
-    shared = body.reserve(own_bytes + tiles * sums)
+    plan, half = planner.share_rows(format, n, k, columns, share // items), C_TYPES[x.dtype]
+    item, part = body.spread([items, ceil_div(n, plan.block_rows)])
+    first, sums = part * plan.block_rows, body.reserve(planner.shared_bytes(plan, format))
 
-    with body.step(inline=True) as start:
-        w, scales, *biases = map(values.address, packed)
-        matrix = values.at(matrices, (item,))
-        body.emit(
-            f"static_assert(sizeof({kind}::Shared) == {own_bytes});",
-            f"{kind}::start({shared}, {w}, {scales}, {(*biases, scales)[0]}, {matrix} * {n} + {first}, "
-            f"least({n} - int({first}), {tiles * rows}), {ahead});",
-        )
-
-    if columns * k * x.dtype.size <= STAGED_BYTES:
-        pitch = ceil_div(k, 64) * 64 + 32  # Two columns then lie in different banks.
+    is_staged = columns * k * x.dtype.size <= STAGED_BYTES
+    pitch, staging = ceil_div(k, 64) * 64 + 32 if is_staged else k, []  # Two columns then lie in different banks.
+    if is_staged:
         staged = body.reserve(2 * columns * pitch)
         with body.step() as step, body.loop((columns, k), width_for(columns * k, k)) as places:
             activations = [values.at(x, (item, *at)) for at in places]
             body.store(f"local<{half}>({staged})", half, flatten(places[0], (columns, pitch)), activations)
-        with body.step(start, step, inline=True) as product:
-            body.emit(f"{kind}::multiply<{pitch}, true>({shared}, {staged});")
-    else:
-        while not body.schedule.is_read(x, body.phase):
-            [x] = x.inputs
-        with body.step(start, inline=True) as product:
-            body.emit(f"{kind}::multiply<{k}, false>({shared}, {values.address(x)} + {item * (2 * columns * k)});")
-
-    with body.step(product), body.loop((tokens, tiles * rows)) as [(token, row)]:
-        place = (item, token, first + row)
-        with body.inside(place, root.shape):
-            values.assume(root, place, f"{kind}::result<{root.attrs['terms']}>({shared}, {token}, {row})")
-            _store_all(body, values, [place])
-
-
-def _attention(body: Body, values: Values, root: Node, gpu: Gpu) -> None:
-    q, k, v, length, *rest = root.inputs
-    (batch, all_heads, _, dk), dv, repeats = q.shape, v.shape[3], q.shape[1] // k.shape[1]
-    width = gcd(dk, dv, 8)
-    lanes = min(1 << (max(dk, dv) // width - 1).bit_length(), 32)
-    own = width * ceil_div(max(dk, dv), width * lanes)
-    if own > 32:
-        raise Unsupported("attention over heads wider than 1,024")
-    heads = max(count for count in (1, 2, 3, 4) if repeats % count == 0 and count * own <= 32)
-    groups = batch * all_heads // heads
-    spans = max(min(RESIDENT * gpu.processors // groups, 32), 1)
-    sequence, span, key_head, part = body.spread([batch, spans, k.shape[1], repeats // heads])
-    head, key = key_head * repeats + part * heads + variable("head", heads), variable("key", k.shape[2])
-    group = flatten((sequence, key_head, part), (batch, k.shape[1], repeats // heads))
-    partial_bytes = ceil_div(4 * heads * (dv + 2), 16) * 16
-    shared = f"*{body.allocate('Heads::Shared', WARPS * partial_bytes + 16)}"
+        staging.append(step)
+    while not (is_staged or body.schedule.is_read(x, body.phase)):
+        [x] = x.inputs
 
     with body.step(inline=True) as start:
-        body.emit(f"using Heads = Attention<{heads}, {dk}, {dv}, {width}, {lanes}, {spans}>;")
-        body.emit(f"const Heads heads({span}, {values.at(length, ())});", "if (heads.span >= heads.spans) return;")
-        for buffer in dict.fromkeys(each.inputs[0] for each in (k, v) if each.op == "cache_write"):
-            row = values.cache_offset(buffer, (sequence, key_head, variable("heads.begin", k.shape[2]), ZERO))
-            span_bytes = f"least(heads.end - heads.begin, 128u) * {buffer.shape[3] * buffer.dtype.size}"
-            body.emit(
-                f"if ({part} == 0) prefetch({values.pointer(buffer)} + {row}, {span_bytes}, threadIdx.x, THREADS);"
-            )
+        w, scales, *biases = map(values.address, packed)
+        matrix = values.at(matrices, (item,))
+        room = gpu.shared_bytes // RESIDENT - body.shared_bytes - _SPARE_BYTES
+        stages = planner.with_stages(replace(plan, tiles=0), format, room).stages
+        kind = f"Product<{format}, {half}, {k}, {columns}, {plan.rows}, {plan.depth}, {stages}>"
+        own_bytes = WARPS * stages * planner.slab_bytes(format, plan.rows, plan.depth) + 32
+        shared = body.reserve(own_bytes)
+        body.emit(
+            f"static_assert(sizeof({kind}) == {own_bytes});",
+            f"{kind}::start({shared}, {w}, {scales}, {(*biases, scales)[0]}, {matrix} * {n} + {first}, "
+            f"least({n} - int({first}), {plan.block_rows}), {plan.ways.bit_length() - 1});",
+        )
+    with body.step(start, *staging, inline=True) as product:
+        source = staged if is_staged else f"{values.address(x)} + {item * (2 * columns * k)}"
+        body.emit(f"{kind}::multiply<{pitch}, {int(is_staged)}>({shared}, {source}, {sums});")
 
-    def run(node: Node, *outer: Index) -> list[Place]:
-        return [(sequence, *outer, variable("run", node.shape[3] // width) * width + i) for i in range(width)]
-
-    def define_rows(name: str, node: Node) -> None:
-        with body.scope(f"const auto {name} = [&](u32 key, u32 run)", "};"):
-            places, is_cache = run(node, key_head, key), node.op == "cache_write"
-            old = [(values.old_row if is_cache else values.at)(node, place) for place in places]
-            body.emit(f"Heads::Run row{{{{{', '.join(old)}}}}};")
-            if is_cache:
-                with body.scope(f"if (key == u32({values.at(node.inputs[2], ())}))"):
-                    body.emit(f"row = {{{{{', '.join([values.new_row(node, place) for place in places])}}}}};")
-            body.emit("return row;")
-
-    with body.step(start, inline=True) as sums:
-        with body.scope("const auto queries = [&](u32 head, u32 run)", "};"):
-            query = [values.tiles.cached(q, place) for place in run(q, head, ZERO)]
-            body.emit(f"return Heads::Run{{{{{', '.join(query)}}}}};")
-        define_rows("keys", k)
-        define_rows("values", v)
-        with body.scope("const auto bias = [&](u32 head, u32 key)", "};"):
-            mask = values.at(rest[0], (sequence, head, ZERO, key)) if root.attrs["masked"] else "0.0f"
-            is_bool = root.attrs["masked"] and C_TYPES[rest[0].dtype] == "bool"
-            body.emit(f"return {mask} ? 0.0f : {_HIDDEN};" if is_bool else f"return {mask};")
-        scale = literal(root.attrs["scale"], root.dtype)
-        body.emit(f"heads.accumulate({shared}, {scale}, queries, keys, values, bias);")
-
-    with body.step(sums, inline=True):
-        with body.scope("const auto sink = [&](u32 head)", "};"):
-            body.emit(f"return {values.at(rest[-1], (head,)) if root.attrs['sinks'] else _HIDDEN};")
-        # A cache line holds the parts of one group only, so that none is read before it is complete.
-        pitch = ceil_div(spans * partial_bytes, 128) * 128
-        parts = f"pointer<u8>({body.argument('scratch', groups * pitch)}) + {group * pitch}"
-        ticket = f"pointer<u32>({body.argument('zeros', 4 * groups)}) + {group}"
-        out = f"{values.pointer(root, constant=False)} + {group * (heads * dv)}"
-        body.emit(f"heads.finish({shared}, reinterpret_cast<Heads::Partial*>({parts}), {ticket}, sink, {out});")
+    with body.step(product), body.loop((tokens, plan.block_rows)) as [(token, row)]:
+        place, table = (item, token, first + row), f"Sums<{columns}, {plan.rows}>"
+        ways = f"{plan.ways}, {min(plan.ways, ceil_div(k, plan.depth))}"
+        with body.inside(place, root.shape):
+            total = f"{table}::total<{root.attrs['terms']}>(local<{table}>({sums}), {ways}, {token}, {row})"
+            values.assume(root, place, total)
+            _store_all(body, values, [place])
 
 
 def _delta(body: Body, values: Values, root: Node) -> None:

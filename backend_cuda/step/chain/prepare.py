@@ -5,6 +5,7 @@ item, and the packed weights. Each row of the result takes ``terms`` columns.
 """
 
 from collections.abc import Sequence
+from math import prod
 
 import mlx.core as mx
 
@@ -39,8 +40,20 @@ def prepare(outputs: Sequence[Node], gpu: Gpu) -> list[Node]:
     return [copies[node] for node in outputs]
 
 
+def stacked_rows(output: Node) -> Sequence[Node]:
+    """Return the equal parts that lie one after another in an output. Each can be written straight to its place."""
+    is_stack = output.op == "concatenate" and output.attrs["axis"] == 0 and len({x.shape for x in output.inputs}) == 1
+    return output.inputs if is_stack else [output]
+
+
 def _slice(b: Builder, x: Node, starts: tuple[int, ...], steps: Sequence[int], shape: tuple[int, ...]) -> Node:
-    """Look through a concatenation, so that a convolution's newest tap is seen to be the product before it."""
+    """Look through a concatenation, so that a convolution's newest tap is seen to be the product before it.
+
+    One row of a stacked input becomes an input at an ``offset``, so that the layers which read them share their code.
+    """
+    if x.op == "input" and shape == (1, *x.shape[1:]) and set(steps) == {1}:
+        offset = x.attrs.get("offset", 0) + starts[0] * prod(shape) * x.dtype.size
+        return b.node("input", (), shape, x.dtype, slot=x.attrs["slot"], offset=offset)
     if x.op == "concatenate" and steps[axis := x.attrs["axis"]] == 1:
         start = starts[axis]
         for part in x.inputs:

@@ -4,6 +4,7 @@ Layers that are alike share their code: a phase's body names its arrays only by 
 """
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,15 +14,17 @@ from backend_cuda.runtime.launch import ceil_div
 from backend_cuda.runtime.probe import Gpu
 from backend_cuda.step.chain import phases
 from backend_cuda.step.chain.body import OWN_ARGUMENTS, Argument, Body
+from backend_cuda.step.chain.prepare import prepare, stacked_rows
 from backend_cuda.step.chain.schedule import Phase, Schedule, cone, size
 from backend_cuda.step.graph import Node, Unsupported, walk
 
 LINE = 128
 """Buffers and counters start on their own cache lines, so that no line is read before it is complete."""
 
-_MOST_PARAMETERS = 4000  # Of 8 bytes, in CUDA's 32 KB.
+_MOST_PARAMETERS = 500  # Of 8 bytes, in the 4 KB that every driver allows.
+_SLOT = 52  # The first bit of an entry's slot.
 _WIDE_BYTES = 6 << 20  # Products smaller than this leave half the GPU free for the next phases to prefetch on.
-_HEADERS = ("chain/elements.cuh", "chain/matvec.cuh", "chain/attention.cuh", "delta_rule.cuh")
+_HEADERS = ("chain/elements", "chain/matvec", "chain/lane_attention", "chain/tensor_attention", "delta_rule")
 
 
 @dataclass
@@ -35,18 +38,25 @@ class Placed:
 
 
 class Program:
-    """The kernel's parameters are the table, the counters, ``arrays``, the scratch buffer, ``fresh`` and integers."""
+    """The kernel's parameters are the table, the counters, the inputs in ``slots``, the scratch buffer, the ``fresh``
+    outputs and the integers. The table holds the addresses of the weights.
+    """
 
-    def __init__(self, schedule: Schedule, gpu: Gpu) -> None:
-        self.schedule = schedule
+    def __init__(self, outputs: Sequence[Node], gpu: Gpu) -> None:
+        self.fresh = [node for node in outputs if node.op != "cache_write"]
+        rows = [stacked_rows(node) for node in prepare(outputs, gpu)]
+        self.schedule = schedule = Schedule([row for output in rows for row in output])
+        results = iter(schedule.results)
+        filled = [[next(results) for _ in output] for output in rows]
+        self._filled = [output for output in filled if output[0].op != "cache_write"]
         nodes = walk(schedule.results)
         self.weights = [node for node in nodes if node.op == "weight"]
         self.inputs = [node for node in nodes if node.op == "input"]
         self.integers = [node for node in nodes if node.op == "integer"]
-        self.fresh = [node for node in schedule.results if node.op != "cache_write"]
-        self.pointers = 3 + len(self.weights) + len(self.inputs) + len(self.fresh)
+        self.slots = list(dict.fromkeys(node.attrs["slot"] for node in self.inputs))
+        self.pointers = 3 + len(self.slots) + len(self.fresh)
         if self.pointers + len(self.integers) > _MOST_PARAMETERS:
-            raise Unsupported(f"a step that uses over {_MOST_PARAMETERS} arrays")
+            raise Unsupported(f"a step with over {_MOST_PARAMETERS} arguments and results")
         self.bodies: dict[str, int] = {}
         self._steps: dict[str, int] = {}
         self.placed: list[Placed] = []
@@ -57,7 +67,13 @@ class Program:
             raise Unsupported("a sort or reduction too large for shared memory")
         self.blocks = sum(each.blocks for each in self.placed)
         self.scratch_bytes, self.counter_bytes = LINE, LINE * len(self.placed)
-        self.table = self._tabulate()
+        self._table, self._weight_rows = self._tabulate()
+
+    def table(self, addresses: Sequence[int]) -> np.ndarray:
+        """Return the table that ``load_arguments`` reads, given where each of ``weights`` lies."""
+        table, (rows, weights) = self._table.copy(), self._weight_rows
+        table[rows] += np.array(addresses, np.uint64)[weights]
+        return table
 
     def _write(self, gpu: Gpu) -> int:
         """Write one body for each shape of phase, and return the most shared memory that one needs."""
@@ -101,13 +117,17 @@ class Program:
 
         return nodes, tuple(map(describe, nodes))
 
-    def _tabulate(self) -> np.ndarray:
-        """Lay out the scratch buffer, and return the table that ``load_arguments`` reads."""
-        arrays = [*self.weights, *self.inputs]
-        counters, scratch, zero = 1, 2 + len(arrays), self.pointers
-        entries = {node: (2 + i, 0) for i, node in enumerate(arrays)}
-        entries |= {node: (scratch + 1 + i, 0) for i, node in enumerate(self.fresh)}
+    def _tabulate(self) -> tuple[np.ndarray, np.ndarray]:
+        """Lay out the scratch buffer. Return the table, and which of its rows lack which weight's address."""
+        counters, scratch, zero = 1, 2 + len(self.slots), self.pointers
+        entries = {
+            node: (2 + self.slots.index(node.attrs["slot"]), node.attrs.get("offset", 0)) for node in self.inputs
+        }
+        entries |= dict.fromkeys(self.weights, (zero, 0))
         entries |= {node: (zero + 1 + i, 0) for i, node in enumerate(self.integers)}
+        for i, output in enumerate(self._filled):
+            entries |= {row: (scratch + 1 + i, j * size(row) * row.dtype.size) for j, row in enumerate(output)}
+        weights = {node: i for i, node in enumerate(self.weights)}
         numbers = {each.phase: i for i, each in enumerate(self.placed)}
 
         def reserve(kind: str, count: int) -> tuple[int, int]:
@@ -128,22 +148,26 @@ class Program:
                 entries[value] = reserve("scratch", size(value) * value.dtype.size)
             return entries[value]
 
-        spans, rows, first = [], list[tuple[int, int]](), 0
+        spans, rows, lacking, first = [], list[tuple[int, int]](), [], 0
         for number, each in enumerate(self.placed):
-            spans.append((self.blocks + len(rows), OWN_ARGUMENTS + len(each.arguments)))
+            spans.append((OWN_ARGUMENTS + len(each.arguments)) << 32 | self.blocks + len(rows))
             rows += [(zero, each.body), (zero, first), (counters, LINE * number)]
-            rows += [entry(*argument) for argument in each.arguments]
+            for kind, value in each.arguments:
+                lacking += [(self.blocks + len(rows), weights[value])] if value in weights else []
+                rows.append(entry(kind, value))
             first += each.blocks
         if self.scratch_bytes >= 2**31:
             raise Unsupported("a step with over 2 GB of intermediate values")
-        return np.concatenate([np.repeat(spans, [each.blocks for each in self.placed], 0), rows]).astype(np.uint32)
+        heads = np.repeat(np.array(spans, np.uint64), [each.blocks for each in self.placed])
+        table = np.concatenate([heads, np.array([slot << _SLOT | value for slot, value in rows], np.uint64)])
+        return table, np.array(lacking, int).reshape(-1, 2).T
 
     @property
     def source(self) -> str:
         integers = "".join(f"slot == {i + 1} ? i{i} : " for i in range(len(self.integers)))
         return "\n".join(
             [
-                *(f'#include "{header}"' for header in _HEADERS),
+                *(f'#include "{header}.cuh"' for header in _HEADERS),
                 f"constexpr int LOCALS = {self._locals};",
                 *(f"__device__ __noinline__ void step{i}{text}" for text, i in self._steps.items()),
                 *(
@@ -151,7 +175,8 @@ class Program:
                     for text, i in self.bodies.items()
                 ),
                 f'extern "C" __global__ void __launch_bounds__(THREADS, {phases.RESIDENT}) KERNEL(',
-                parameters(self.pointers)
+                "const __grid_constant__ u64 first"
+                + ", u64" * (self.pointers - 1)
                 + "".join(f", int i{i}" for i in range(len(self.integers)))
                 + ", int timed) {",
                 f"load_arguments(first, {self.pointers}, [=](u32 slot) {{ return {integers}0; }});",
@@ -161,11 +186,6 @@ class Program:
                 "}\nfinish_block(timed);\n}",
             ]
         )
-
-
-def parameters(count: int) -> str:
-    """Declare ``count`` pointers, which the kernel reads by number."""
-    return "const __grid_constant__ u64 first" + ", u64" * (count - 1)
 
 
 def weight_bytes(phase: Phase) -> int:

@@ -6,34 +6,49 @@ import mlx.core as mx
 import numpy as np
 
 from backend_cuda.ops.rows import copy_rows
+from backend_cuda.runtime import addresses
 from backend_cuda.runtime.launch import Kernel
 from backend_cuda.runtime.probe import Gpu
 from backend_cuda.step.chain.body import THREADS
-from backend_cuda.step.chain.prepare import prepare
-from backend_cuda.step.chain.program import LINE, Program, parameters
-from backend_cuda.step.chain.schedule import Schedule
+from backend_cuda.step.chain.program import LINE, Program
 from backend_cuda.step.graph import Node
 
 
 class Chain:
-    """A graph, compiled. Every weight is passed at each launch, because reading one on the host moves it."""
+    """A graph, compiled."""
+
+    _last: mx.array | None = None
 
     def __init__(self, outputs: Sequence[Node], gpu: Gpu) -> None:
-        schedule = Schedule(prepare(outputs, gpu))
-        self.program = program = Program(schedule, gpu)
+        self.program = program = Program(outputs, gpu)
         self._kernel = Kernel("step", program.source, gpu)
-        self._weights = _aligned([node.attrs["array"] for node in program.weights], gpu)
-        self._table = copy_rows(mx.array(program.table), gpu)  # Out of managed memory.
-        self._slots = [node.attrs["slot"] for node in program.inputs]
+        self._locate([mx.contiguous(node.attrs["array"]) for node in program.weights])
         self._integer_slots = [node.attrs["slot"] for node in program.integers]
-        fresh = [node for node in outputs if node.op != "cache_write"]
-        self._shapes = [(program.scratch_bytes,), *(node.shape for node in fresh)]
-        self._dtypes = [mx.uint8, *(node.dtype for node in fresh)]
+        self._shapes = [(program.scratch_bytes,), *(node.shape for node in program.fresh)]
+        self._dtypes = [mx.uint8, *(node.dtype for node in program.fresh)]
         numbers = iter(range(1, len(self._shapes)))
         self._picks = [
             len(self._shapes) + node.inputs[0].attrs["slot"] if node.op == "cache_write" else next(numbers)
             for node in outputs
         ]
+
+    def __del__(self) -> None:
+        """MLX does not know that the last step reads the weights, and might free them."""
+        if self._last is not None and mx:
+            mx.eval(self._last)
+
+    def _locate(self, weights: list[mx.array]) -> None:
+        """Write the weights' addresses into the table, first copying those that are not on 16-byte boundaries."""
+        gpu = self._kernel.gpu
+        mx.eval(weights)
+        found = addresses.Addresses(weights, gpu)
+        if any(address % 16 for address in found.values):
+            return self._locate(
+                [copy_rows(x, gpu) if at % 16 else x for x, at in zip(weights, found.values, strict=True)]
+            )
+        table = copy_rows(mx.array(self.program.table(found.values)), gpu)  # Out of managed memory.
+        mx.eval(table)
+        self._table, self._weights = table, found
 
     def __call__(self, arrays: Sequence[mx.array], integers: Sequence[int]) -> list[mx.array]:
         return list(map([*self._launch(arrays, integers, timed=False)[1], *arrays].__getitem__, self._picks))
@@ -48,9 +63,11 @@ class Chain:
         self, arrays: Sequence[mx.array], integers: Sequence[int], timed: bool
     ) -> tuple[mx.array, list[mx.array]]:
         program = self.program
+        if not self._weights.hold():
+            self._locate(list(self._weights.arrays))
         counters = mx.zeros(program.counter_bytes // 4, mx.uint32)
         outputs = self._kernel(
-            [self._table, counters, *self._weights, *map(arrays.__getitem__, self._slots)],
+            [self._table, counters, *map(arrays.__getitem__, program.slots)],
             self._shapes,
             self._dtypes,
             [*map(integers.__getitem__, self._integer_slots), int(timed)],
@@ -60,21 +77,5 @@ class Chain:
         )
         # The kernel writes into KV caches, which MLX does not know. Queueing it now puts every later reader after it.
         mx.async_eval(outputs[0])
+        self._last = outputs[0]
         return counters, outputs
-
-
-def _aligned(arrays: list[mx.array], gpu: Gpu) -> list[mx.array]:
-    """Return the arrays contiguous and on 16-byte boundaries, copying only those that are not."""
-    arrays, count = [mx.contiguous(each) for each in arrays], len(arrays)
-    source = f"""#include "ptx.cuh"
-extern "C" __global__ void KERNEL({parameters(count + 1)}) {{
-  bool* askew = global_pointer<bool>(parameter(first, {count}));
-  for (u32 i = threadIdx.x; i < {count}; i += {THREADS}) askew[i] = parameter(first, i) % 16;
-}}"""
-    if arrays:
-        [askew] = Kernel("alignment", source, gpu)(arrays, [(count,)], [mx.bool_], blocks=(1,), threads=THREADS)
-        arrays = [
-            copy_rows(each, gpu) if is_askew else each for each, is_askew in zip(arrays, askew.tolist(), strict=True)
-        ]
-    mx.eval(arrays)
-    return arrays

@@ -185,11 +185,11 @@ class Schedule:
         for node in reversed(nodes):
             phase = self._home.get(node)
             outside = [each for each in readers[node] if self._home.get(each) is not phase]
-            if phase and node is not phase.root and _is_free(node) and node not in results:
-                if outside == readers[node] and (node.op == "reshape" or node not in staged):
-                    phase.epilogue.remove(node)
-                    del self._home[node]
-                    phase = None
+            is_idle = outside == readers[node] and node not in results and (node.op == "reshape" or node not in staged)
+            if phase and node is not phase.root and _is_free(node) and is_idle:
+                phase.epilogue.remove(node)
+                del self._home[node]
+                phase = None
             if not phase and (
                 node in results or node.op == "cache_write" or self._worth_storing(node, last_read[node])
             ):

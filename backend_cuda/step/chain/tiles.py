@@ -9,7 +9,7 @@ from functools import reduce
 from math import gcd, prod
 from typing import NamedTuple
 
-from backend_cuda.runtime.launch import ceil_div
+from backend_cuda.runtime.launch import C_TYPES, ceil_div
 from backend_cuda.step.chain import spelling
 from backend_cuda.step.chain.body import THREADS, Body, Step
 from backend_cuda.step.chain.index import ZERO, Index, Place, flatten, unflatten, variable
@@ -88,6 +88,11 @@ class Tiles:
         tile, offset = self._find("copy", node, place, lambda box: self._fill(node, box, held(node.dtype), "{}"))
         return self._body.let(held(node.dtype), read(self._body, tile.pointer, offset, gcd(node.shape[-1], 4)))
 
+    def stored(self, node: Node, place: Place) -> str:
+        """Return a pointer to ``node[place]``, in a copy of its rows that keeps their type."""
+        tile, offset = self._find("stored", node, place, lambda box: self._fill(node, box, C_TYPES[node.dtype], "{}"))
+        return f"{tile.pointer} + {offset}"
+
     def sorted(self, node: Node, place: Place) -> str:
         [x] = node.inputs
         if x.dtype.size == 8:
@@ -125,9 +130,10 @@ class Tiles:
                 ):
                     terms = [term(at, variable(run, runs) * width + i) for i in range(width)]
                     body.emit(f"{total} = {combine}({total}, {_combined(combine, terms)});")
+                in_warp = min(lanes, 32)
                 body.emit(
-                    f"{total} = warp_reduce<{min(lanes, 32)}>({total}, {combine});",
-                    f"if ({slot} % {min(lanes, 32)} == 0 && {row} < {rows}) {pointer}[{slot} / {min(lanes, 32)}] = {total};",
+                    f"{total} = warp_reduce<{in_warp}>({total}, {combine});",
+                    f"if ({slot} % {in_warp} == 0 && {row} < {rows}) {pointer}[{slot} / {in_warp}] = {total};",
                 )
             return Tile(box, pointer, step)
 

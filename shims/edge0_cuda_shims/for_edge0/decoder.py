@@ -70,7 +70,7 @@ class Decoder:
         engine, state = self._engine, self._state
         own, engine.cache = engine.cache, cache
         try:
-            put(state.carried, carried, traced=cache is not own)
+            put(state.carried, carried)
             logits = self._forward(engine, ids)
         finally:
             engine.cache, after = own, state.take(state.carried, state.features)

@@ -55,7 +55,7 @@ class State:
         return packed
 
 
-def put(places: Sequence[Place], packed: Packed, traced: bool = False) -> None:
+def put(places: Sequence[Place], packed: Packed) -> None:
     """Give a group back to Edge0."""
     layout, stacks = packed
 
@@ -63,16 +63,10 @@ def put(places: Sequence[Place], packed: Packed, traced: bool = False) -> None:
         if leaf is None:
             return None
         stack, row = map(int, leaf.split())
-        return _looked_up(stacks[stack], row) if traced else stacks[stack][row]
+        return stacks[stack][row : row + 1].squeeze(0)
 
     for (holder, name), value in zip(places, tree_map(unstack, literal_eval(layout)), strict=True):
         setattr(holder, name, value)
-
-
-def _looked_up(stack: mx.array, row: int) -> mx.array:
-    """With the row's number as data rather than as code, a compiled step shares its code between the layers."""
-    mx.eval(number := mx.full(4, row, mx.uint32))  # MLX keeps arrays of up to 8 bytes in the host's memory.
-    return mx.take(stack, number[:1], axis=0).squeeze(0)
 
 
 def _pack(values: list[Any]) -> Packed:

@@ -51,9 +51,6 @@ def test_lora_and_unquantized_layers(kernels):
 def test_more_layers_and_a_longer_cache_need_no_more_code(kernels):
     def bodies(layers, length):
         outputs, *_ = step(tiny_models.build("qwen3_moe", num_hidden_layers=layers), length)
-        return chain.program.Program(
-            chain.schedule.Schedule(chain.prepare.prepare(outputs, gpu)), gpu
-        ).source.partition("extern")[0]
+        return chain.program.Program(outputs, device.target()).source.partition("extern")[0]
 
-    gpu = device.target()
     assert bodies(3, 5) == bodies(6, 5) == bodies(3, 1030)

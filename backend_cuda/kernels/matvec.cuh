@@ -1,0 +1,83 @@
+// A block's share of a quantized product with a few COLUMNS of activations, where reading the weights is the cost.
+//
+// `ways` warps split each tile of ROWS rows along K. A warp keeps STAGES slabs on their way to its own ring in shared
+// memory, so the loop has no barrier, and the first can load before the activations exist.
+#include "slab.cuh"
+
+// Each tile's sums, one set for each way.
+template <int COLUMNS, int ROWS> struct Sums {
+  float at[COLUMNS][ROWS + (COLUMNS > 1)];
+
+  // After a barrier: one result, whose activations came as TERMS columns. Only the first `used` ways had work.
+  template <int TERMS> static DEVICE float total(const Sums* sums, u32 ways, u32 used, u32 token, u32 row) {
+    float sum = 0;
+    UNROLL for (u32 i = 0; i < 8 * TERMS; ++i) {
+      if (i % 8 < used) sum += sums[row / ROWS * ways + i % 8].at[token * TERMS + i / 8][row % ROWS];
+    }
+    return sum;
+  }
+};
+
+template <class F, class H, int K, int COLUMNS, int ROWS, int DEPTH, int STAGES> struct Matvec {
+  using Tile = Slab<F, H, ROWS, DEPTH, K, true>;
+  static constexpr u32 WARPS = 8, RUNS = ceil_div(COLUMNS, 8);
+  using Rings = typename Tile::Shared[WARPS][STAGES];
+
+  Weights<F> w;  // From the block's first row.
+  int rows;
+  u32 log2_ways;
+
+  struct Place {
+    int row;
+    u32 k;
+  };
+  DEVICE u32 way() const { return threadIdx.x / 32 & ((1 << log2_ways) - 1); }
+  DEVICE Place first() const { return {way() * DEPTH < K ? int(threadIdx.x / 32 >> log2_ways) * ROWS : rows, way() * DEPTH}; }
+  DEVICE Place after(Place at) const {
+    at.k += DEPTH << log2_ways;
+    return at.k < K ? at : Place{at.row + int(WARPS * ROWS >> log2_ways), way() * DEPTH};
+  }
+
+  DEVICE void request(typename Tile::Shared& slab, Place at) const {
+    if (at.row < rows) Tile::request(slab, w.from_row(at.row), rows - at.row, at.k);
+    close_copies();
+  }
+
+  DEVICE void start(Rings& rings) const {
+    Place at = first();
+    _Pragma("unroll 1") for (int i = 0; i < STAGES; ++i, at = after(at)) request(rings[threadIdx.x / 32][i], at);
+  }
+
+  // x has `columns` rows, PITCH apart.
+  template <int PITCH> DEVICE void multiply(Rings& rings, const H* x, u32 columns, Sums<COLUMNS, ROWS>* out) const {
+    const u32 g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+    Place at = first(), ahead = at;
+    UNROLL for (int i = 0; i < STAGES; ++i) ahead = after(ahead);
+    float sums[Tile::TILES][RUNS][4] = {};
+    _Pragma("unroll 1") for (u32 stage = 0; at.row < rows; stage = stage + 1 < STAGES ? stage + 1 : 0) {
+      Words4 b[RUNS][DEPTH / 32] = {};
+      UNROLL for (u32 j = 0; j < RUNS; ++j) {
+        const H* from = x + (least(8 * j + g, columns - 1) * PITCH + at.k + 8 * t);
+        UNROLL for (int chunk = 0; chunk < DEPTH / 32; ++chunk) {
+          if (!Tile::RAGGED || at.k + 8 * t + 32 * chunk < K) b[j][chunk] = reinterpret_cast<const Words4*>(from)[4 * chunk];
+        }
+      }
+      auto& slab = rings[threadIdx.x / 32][stage];
+      wait_for_oldest_copies<STAGES - 1>();
+      Tile::settle(slab, w, at.k);
+      Tile::template multiply<RUNS>(slab, [&](int j, int chunk) { return b[j][chunk]; }, sums);
+      __syncwarp();
+      request(slab, ahead);
+      const Place next = after(at);
+      if (next.row != at.row) {
+        auto& own = out[(u32(at.row) / ROWS << log2_ways) + way()];
+        UNROLL for (int i = 0; i < 4 * Tile::TILES * RUNS; ++i) {
+          const int tile = i / 4 / RUNS, j = i / 4 % RUNS, column = 8 * j + 2 * t + i % 2;
+          if (column < COLUMNS) own.at[column][Tile::row_of(tile, i % 4 / 2)] = sums[tile][j][i % 4];
+          sums[tile][j][i % 4] = 0;
+        }
+      }
+      at = next, ahead = after(ahead);
+    }
+  }
+};

@@ -1,0 +1,62 @@
+"""Where arrays lie in the GPU's memory, for kernels that take them by address.
+
+MLX spends about a microsecond on each input of a launch, and a model has over a thousand weights. But it moves an
+array that the host reads, and offers no way to ask whether it has. So this watches the pointer inside MLX's own record
+of each buffer, having checked against a kernel that it found that pointer.
+"""
+
+import ctypes
+from collections.abc import Sequence
+
+import mlx.core as mx
+import numpy as np
+
+from backend_cuda.runtime.launch import kernel
+from backend_cuda.runtime.probe import Gpu
+
+_BATCH = 256
+_INSTANCE, _DATA, _OFFSET = 16, 272, 288  # Byte offsets in nanobind's nb_inst and MLX's ArrayDesc.
+
+
+def locate(arrays: Sequence[mx.array], gpu: Gpu) -> list[int]:
+    """Return each array's address as a kernel sees it."""
+    code = kernel("addresses", gpu, OTHERS=", u64" * (_BATCH - 1))
+    padded = [*arrays, *arrays[:1] * (-len(arrays) % _BATCH)]
+    batches = (padded[start : start + _BATCH] for start in range(0, len(padded), _BATCH))
+    found = [code(batch, [(_BATCH,)], [mx.uint64], blocks=(1,), threads=_BATCH)[0] for batch in batches]
+    mx.eval(found)
+    return [address for batch in found for address in batch.tolist()][: len(arrays)]
+
+
+def records(arrays: Sequence[mx.array]) -> list[tuple[int, int]]:
+    """Return where MLX describes each evaluated array's buffer, and the array's offset in that buffer."""
+    with open("/proc/self/mem", "rb", buffering=0) as memory:  # A wrong guess then raises, rather than crashes.
+
+        def read(address: int, size: int = 8) -> int:
+            memory.seek(address)
+            return int.from_bytes(memory.read(size), "little", signed=True)
+
+        descriptions = [read(id(each) + read(id(each) + _INSTANCE, 4)) for each in arrays]
+        found = [(read(read(each + _DATA)), read(each + _OFFSET)) for each in descriptions]
+        for record, _ in found:
+            read(record)
+    return found
+
+
+class Addresses:
+    """The addresses of contiguous arrays, which it keeps alive."""
+
+    def __init__(self, arrays: Sequence[mx.array], gpu: Gpu) -> None:
+        self.arrays, self.values = arrays, locate(arrays, gpu)
+        try:
+            places, offsets = np.array(records(arrays), np.int64).reshape(-1, 2).T
+        except OSError:
+            self._heap = None
+            return
+        start, end = (int(places.min()), int(places.max()) + 8) if len(places) else (0, 0)
+        self._heap = np.frombuffer((ctypes.c_char * ((end - start) // 8 * 8)).from_address(start), np.int64)
+        self._cells, self._bases = (places - start) // 8, (np.array(self.values, np.int64) - offsets).tobytes()
+
+    def hold(self) -> bool:
+        """Say whether no array has moved. With an MLX whose records differ, the answer is always no."""
+        return self._heap is not None and self._heap.take(self._cells).tobytes() == self._bases
