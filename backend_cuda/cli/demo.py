@@ -12,8 +12,7 @@ import backend_cuda
 from backend_cuda.cli import CommandError, select_backend
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_INDEX = "model.safetensors.index.json"
-_JSON = ("config.json", "tokenizer_config.json", _INDEX)
+_JSON = ("config.json", "tokenizer_config.json", "model.safetensors.index.json")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -44,15 +43,14 @@ def load(name: str, quantize: bool = True) -> tuple[Any, Any]:
 
 def _check_folder(folder: Path) -> None:
     """Name what is missing. mlx-lm would blame a repository name, a list of parameters or sentencepiece."""
+    from backend_cuda.experts.files import missing_shards
+
     if not folder.is_dir():
         raise ValueError("there is no such folder. Give a model's folder, or a Hugging Face name such as " + MODEL)
     if re.search(r"\[.+]", str(folder)):
         raise ValueError("mlx-lm finds no weights in a path with square brackets. Rename the folder.")
     parsed = {name: _read_json(folder / name) for name in _JSON if (folder / name).exists()}
-    shards = set(parsed[_INDEX]["weight_map"].values()) if _INDEX in parsed else set()
-    absent = sorted(name for name in shards if not (folder / name).exists())
-    # Converted checkpoints often keep the original's index, which names none of their files.
-    missing = absent if len(absent) < len(shards) else []
+    missing = missing_shards(folder)
     if "config.json" not in parsed:
         missing.append("config.json")
     if not any(folder.glob("model*.safetensors")):

@@ -77,6 +77,7 @@ def report(runner: Any, arrays: list[Any], integers: list[int], layers: int) -> 
         times = {i: finished[i] - finished[before[i] or 0] * (before[i] is not None) for i in members}
         epilogue = "".join(f" {node.attrs['name']}" for node in first.phase.epilogue if node.op == "map")
         yield (
-            f"{len(members):5} {first.blocks:7} {weight_bytes(first.phase) / 1e6:7.1f} {np.mean([*times.values()]):8.1f} "
-            f"{sum(times[i] for i in critical & set(members)):24.0f}  {first.phase.root}{epilogue[:60]}"
+            f"{len(members):5} {first.blocks:7} {weight_bytes(first.phase) / 1e6:7.1f} "
+            f"{np.mean([*times.values()]):8.1f} {sum(times[i] for i in critical & set(members)):24.0f}  "
+            f"{first.phase.root}{epilogue[:60]}"
         )

@@ -90,6 +90,16 @@ template <int N> DEVICE Vector<u32, N> load_once(const void* from) {
   return v;
 }
 
+// Load what the host or another block may have changed since it was last read, past every cache that could be stale.
+DEVICE u32 load_fresh(const u32* from) { return *static_cast<const volatile u32*>(from); }
+DEVICE Words4 load_fresh(const Words4* from) {
+  Words4 v;
+  asm volatile("ld.volatile.global.v4.u32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(v.at[0]), "=r"(v.at[1]), "=r"(v.at[2]), "=r"(v.at[3])
+               : "l"(from));
+  return v;
+}
+
 // base + row * pitch in one instruction. Left to itself, the compiler hoists the product into two more registers.
 DEVICE const void* row_address(const void* base, u32 row, u32 pitch) {
   asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(base) : "r"(row), "r"(pitch));

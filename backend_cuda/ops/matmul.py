@@ -1,6 +1,7 @@
 """``mx.quantized_matmul`` and ``mx.gather_qmm``."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,6 +18,9 @@ from backend_cuda.runtime.counters import count
 from backend_cuda.runtime.device import Stream
 from backend_cuda.runtime.launch import fixed_shapes
 from backend_cuda.runtime.probe import Gpu
+
+Whole = tuple[int, int] | None
+"""The items and matrices of a product that is made in pieces. They all take its plan, and so give the same bits."""
 
 _CACHE_LIMIT = 4096  # A growing quantized KV cache has new shapes at every token.
 _functions: dict[tuple[Any, ...], Callable[..., mx.array]] = {}
@@ -36,7 +40,7 @@ def quantized_matmul(
     stream: Stream = None,
 ) -> mx.array:
     """Multiply ``x`` by the quantized matrix ``w``, as ``mx.quantized_matmul`` does."""
-    return _multiply((x, w, scales, biases, None, None, None), (transpose, group_size, bits, mode), stream)
+    return multiply((x, w, scales, biases, None, None, None), (transpose, group_size, bits, mode), stream)
 
 
 def gather_qmm(
@@ -58,7 +62,7 @@ def gather_qmm(
 ) -> mx.array:
     """Multiply gathered matrices, as ``mx.gather_qmm`` does. An index out of range picks the last matrix."""
     operands = (x, w, scales, biases, lhs_indices, rhs_indices, global_scale)
-    return _multiply(operands, (transpose, group_size, bits, mode), stream, sorted_indices)
+    return multiply(operands, (transpose, group_size, bits, mode), stream, sorted_indices)
 
 
 def reference(layout: Layout, operands: Operands, stream: Stream = None) -> mx.array:
@@ -77,7 +81,10 @@ def reference(layout: Layout, operands: Operands, stream: Stream = None) -> mx.a
     return out.astype(problem.out_dtype)
 
 
-def _multiply(operands: tuple[Any, ...], options: tuple[Any, ...], stream: Stream, hint: bool = False) -> mx.array:
+def multiply(
+    operands: tuple[Any, ...], options: tuple[Any, ...], stream: Stream, hint: bool = False, planned_for: Whole = None
+) -> mx.array:
+    """Serve both ops. ``options`` are ``transpose``, ``group_size``, ``bits`` and ``mode``."""
     gpu = device.target(stream)
     if gpu is None and device.is_stock(stream):
         return _stock(Operands(*operands), options, stream, hint)
@@ -85,12 +92,12 @@ def _multiply(operands: tuple[Any, ...], options: tuple[Any, ...], stream: Strea
         signature = [each if each is None else (each.shape, each.dtype) for each in operands]
     except AttributeError:
         return _stock(Operands(*operands), options, stream, hint)  # Not arrays: MLX raises its TypeError.
-    key = (*signature, options, gpu, stream and repr(stream))
+    key = (*signature, options, gpu, stream and repr(stream), planned_for)
     function = _functions.get(key)
     if function is None:
         if len(_functions) >= _CACHE_LIMIT:
             _functions.clear()
-        function = _functions[key] = _prepare(Operands(*operands), options, gpu, stream)
+        function = _functions[key] = _prepare(Operands(*operands), options, gpu, stream, planned_for)
     fixed_shapes.nodes += 1
     return function(*operands)
 
@@ -101,7 +108,9 @@ def _stock(operands: Operands, options: tuple[Any, ...], stream: Stream, hint: b
     return stock.gather_qmm(*operands[:6], *options, **scaled, sorted_indices=hint, stream=stream)
 
 
-def _prepare(operands: Operands, options: tuple[Any, ...], gpu: Gpu | None, stream: Stream) -> Callable[..., mx.array]:
+def _prepare(
+    operands: Operands, options: tuple[Any, ...], gpu: Gpu | None, stream: Stream, whole: Whole = None
+) -> Callable[..., mx.array]:
     x, w, scales, biases, lhs, rhs, _ = operands
     op = "quantized_matmul" if lhs is None and rhs is None else "gather_qmm"
     if min(x.ndim, w.ndim - 1, scales.ndim - 1) < 1:
@@ -123,7 +132,8 @@ def _prepare(operands: Operands, options: tuple[Any, ...], gpu: Gpu | None, stre
         return lambda *_: mx.zeros(shape, dtype, stream=stream)
     if not (layout.left.count and layout.right.count):
         raise ValueError(f"[{op}] Cannot gather from an empty stack: x has shape {x.shape} and w {w.shape}.")
-    run = Product(layout, plan.choose(layout.problem, gpu), gpu) if gpu else partial(reference, layout)
+    problem = replace(layout.problem, items=whole[0], matrices=whole[1]) if whole else layout.problem
+    run = Product(layout, plan.choose(problem, gpu), gpu) if gpu else partial(reference, layout)
     return differentiable(
         lambda *arguments: run(Operands(*arguments), stream),
         partial(_vjp, layout, stream),
@@ -141,7 +151,7 @@ def _clamped(layout: Layout, lhs: mx.array | None, rhs: mx.array | None) -> list
 
 def _again(layout: Layout, operands: Operands, stream: Stream, flip: bool = False) -> mx.array:
     format = layout.problem.format
-    return _multiply(operands, (layout.problem.transpose != flip, format.group_size, format.bits, format.mode), stream)
+    return multiply(operands, (layout.problem.transpose != flip, format.group_size, format.bits, format.mode), stream)
 
 
 def _vjp(layout: Layout, stream: Stream, arguments: Sequence[Any], cotangent: mx.array) -> list[mx.array | None]:

@@ -22,10 +22,10 @@ def locate(arrays: Sequence[mx.array], gpu: Gpu) -> list[int]:
     """Return each array's address as a kernel sees it."""
     code = kernel("addresses", gpu, OTHERS=", u64" * (_BATCH - 1))
     padded = [*arrays, *arrays[:1] * (-len(arrays) % _BATCH)]
-    batches = (padded[start : start + _BATCH] for start in range(0, len(padded), _BATCH))
+    batches = [padded[start : start + _BATCH] for start in range(0, len(padded), _BATCH)]
     found = [code(batch, [(_BATCH,)], [mx.uint64], blocks=(1,), threads=_BATCH)[0] for batch in batches]
     mx.eval(found)
-    return [address for batch in found for address in batch.tolist()][: len(arrays)]
+    return [address for each in found for address in each.tolist()][: len(arrays)]
 
 
 def records(arrays: Sequence[mx.array]) -> list[tuple[int, int]]:
@@ -48,13 +48,13 @@ class Addresses:
 
     def __init__(self, arrays: Sequence[mx.array], gpu: Gpu) -> None:
         self.arrays, self.values = arrays, locate(arrays, gpu)
+        self._heap: np.ndarray | None = None
         try:
             places, offsets = np.array(records(arrays), np.int64).reshape(-1, 2).T
         except OSError:
-            self._heap = None
             return
         start, end = (int(places.min()), int(places.max()) + 8) if len(places) else (0, 0)
-        self._heap = np.frombuffer((ctypes.c_char * ((end - start) // 8 * 8)).from_address(start), np.int64)
+        self._heap = np.ctypeslib.as_array((ctypes.c_int64 * ((end - start) // 8)).from_address(start))
         self._cells, self._bases = (places - start) // 8, (np.array(self.values, np.int64) - offsets).tobytes()
 
     def hold(self) -> bool:

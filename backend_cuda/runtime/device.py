@@ -1,6 +1,7 @@
 """The GPU that a stream runs on, as planners see it."""
 
 import os
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -28,13 +29,17 @@ def is_stock(stream: Stream) -> bool:
     return backend.active != "cpu" or stream is not None
 
 
+def index(device: str = "") -> int:
+    """Take text such as ``Device(gpu, 0)``, by default the default device's: MLX shows an index in no other way."""
+    return int((device or repr(mx.default_device())).rstrip(")").rpartition(",")[2])
+
+
 @cache
 def _describe(device: str) -> Gpu | None:
-    """Take text such as ``Device(gpu, 0)``: MLX shows a device's index in no other way."""
     if "gpu" not in device:
         return None
-    gpu = query_driver().gpus[int(device.rstrip(")").rpartition(",")[2])]
+    gpu = query_driver().gpus[index(device)]
     forced = os.environ.get("EDGE0_CUDA_ARCH", "").strip().removeprefix("sm_") or str(gpu.arch)
     if not (forced.isdecimal() and OLDEST_ARCH <= (arch := int(forced)) <= gpu.arch):
         raise backend.BackendError("cuda", f"EDGE0_CUDA_ARCH is {forced!r}", f"give a number from 75 to {gpu.arch}")
-    return Gpu(arch, gpu.processors, _TURING_SHARED if arch < 80 else gpu.shared_bytes, ptx=arch != gpu.arch)
+    return replace(gpu, arch=arch, shared_bytes=_TURING_SHARED if arch < 80 else gpu.shared_bytes, ptx=arch != gpu.arch)

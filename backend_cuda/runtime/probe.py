@@ -16,16 +16,20 @@ PACKAGES = ("mlx", "mlx-cpu", *_MLX_BUILDS, *_CUPY_BUILDS, "cupy", "mlx-lm")
 _OLDEST_DRIVER = {12: 525, 13: 580}
 _USE_CPU = "or set EDGE0_BACKEND=cpu (with the extra 'cpu' installed) for the slow reference backend"
 _NO_DEVICE = 100
-_ATTRIBUTES = (75, 76, 16, 97)  # Compute capability (major, minor), multiprocessors, shared memory per block.
+_ATTRIBUTES = (75, 76, 16, 97, 18)  # Compute capability (major, minor), then the other fields of Gpu.
 
 
 @dataclass(frozen=True)
 class Gpu:
-    """``arch`` is 90 for sm_90. ``ptx`` means that the card is newer, and translates the code itself."""
+    """``arch`` is 90 for sm_90. ``ptx`` means that the card is newer, and translates the code itself.
+
+    An ``integrated`` GPU, such as a Jetson's, has the host's memory for its own.
+    """
 
     arch: int
     processors: int
     shared_bytes: int
+    integrated: bool = False
     ptx: bool = False
 
 
@@ -68,7 +72,7 @@ def query_driver() -> Driver:
         )
     version, devices = ask("cuDriverGetVersion"), range(0 if status else ask("cuDeviceGetCount"))
     facts = ([ask("cuDeviceGetAttribute", attribute, device) for attribute in _ATTRIBUTES] for device in devices)
-    gpus = tuple(Gpu(10 * major + minor, processors, shared) for major, minor, processors, shared in facts)
+    gpus = tuple(Gpu(10 * major + minor, count, shared, bool(same)) for major, minor, count, shared, same in facts)
     return Driver((version // 1000, version % 1000 // 10), gpus)
 
 

@@ -6,6 +6,7 @@ import mlx.core as mx
 
 compile = mx.compile
 dequantize = mx.dequantize
+eval = mx.eval
 gather_mm = mx.gather_mm
 gather_qmm = mx.gather_qmm
 gather_qqmm: Any = getattr(mx, "gather_qqmm", None)

@@ -8,6 +8,8 @@ op                    inputs                     attrs and meaning
 ``input``                                        ``slot``: an array passed at each step
 ``integer``                                      ``slot``: an int32 of shape ``()`` that the host knows at each step
 ``weight``                                       ``array``: an evaluated array, the same at each step
+``pool``                                         ``address``, ``store``: one part of the GPU's pool of streamed experts
+``fetch``             experts [i], layer, ...    their slots in the pool, filled once the other inputs are computed
 ``scalar``                                       ``value``, of shape ``()``
 ``iota``                                         0, 1, 2, ... as int32, of shape ``(n,)``
 ``map``               any, of the node's shape   ``name``: one of ``MAPS``

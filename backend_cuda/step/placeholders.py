@@ -6,16 +6,18 @@ RoPE are spelled out in float32, so that the graph is the same on every device.
 
 import sys
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from math import prod
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
 
+from backend_cuda.experts import streamed
 from backend_cuda.ops import gated_delta
 from backend_cuda.ops.formats import NVFP4_RANGE, Format, cast, format_of
 from backend_cuda.runtime import stock
@@ -28,9 +30,17 @@ LOCK = threading.RLock()
 Tag = tuple[str, dict[str, Any]]
 
 
+class _Fetch(NamedTuple):
+    layer: int
+    routes: mx.array | None
+    slots: mx.array
+    readers: list[mx.array]
+
+
 class _Recording(threading.local):
     marker: mx.array | None = None
     tags: list[Tag]
+    fetches: defaultdict[Any, list[_Fetch]]
 
 
 _recording = _Recording()
@@ -48,8 +58,8 @@ def recording(marker: mx.array, tags: list[Tag]) -> Iterator[None]:
         for owner, name, new in (*functions, *((mx.array, *item) for item in rows.HIDING.items())):
             stack.callback(setattr, owner, name, vars(owner)[name])
             setattr(owner, name, new)
-        _recording.marker, _recording.tags = marker, tags
-        stack.callback(setattr, _recording, "marker", None)
+        _recording.marker, _recording.tags, _recording.fetches = marker, tags, defaultdict(list)
+        stack.callback(vars(_recording).clear)
         yield
 
 
@@ -158,12 +168,34 @@ def _gather_qmm(
     x = mx.broadcast_to(x, batch + matrix).reshape(-1, *matrix)
     rhs = mx.arange(count).reshape(w.shape[:-2]) if rhs_indices is None else rhs_indices.astype(mx.uint32)
     rhs = mx.broadcast_to(rhs, batch).reshape(-1)
-    operands = (x, rhs, *_stored(format, (w, scales, biases), stacked=True))
+    if projection := streamed.find(w, scales, biases):
+        if not transpose or len(x) > projection.store.most_fetched or x.shape[1] > 1:
+            raise Unsupported("experts that are read from disk, or more than their pool can take at once")
+        operands = (x, *_pooled(projection, rhs_indices, rhs))
+    else:
+        operands = (x, rhs, *_stored(format, (w, scales, biases), stacked=True))
     dtype = out.dtype if global_scale is None else mx.float32
     y = _emit("gather_qmm", operands, (len(x), *out.shape[-2:]), dtype, format=format, transpose=bool(transpose))
+    if projection:
+        _recording.fetches[projection.store][-1].readers.append(y)
     if global_scale is not None:
         y = y * (global_scale.reshape(-1, 1, 1)[rhs] / NVFP4_RANGE)
     return y.astype(out.dtype).reshape(out.shape)
+
+
+def _pooled(projection: streamed.Projection, routes: mx.array | None, experts: mx.array) -> list[mx.array]:
+    """Return the experts' slots, and the stacks that hold them. A layer's projections share one fetch.
+
+    A fetch spares the slots of the one before it, so routes that are known early load during the layer before theirs.
+    """
+    store, earlier = projection.store, _recording.fetches[projection.store]
+    if not (earlier and earlier[-1].layer == projection.layer and earlier[-1].routes is routes):
+        after = [each.slots for each in earlier[-1:]] + [y for each in earlier[-2:-1] for y in each.readers]
+        slots = _emit("fetch", (experts, store.layers[projection.layer], *after), experts.shape, mx.uint32)
+        earlier.append(_Fetch(projection.layer, routes, slots, []))
+    parts = ((store.parts[i], store.pool[i]) for i in projection.parts)
+    stacks = (_emit("pool", (), (store.slots, *x.shape[1:]), x.dtype, address=at, store=store) for x, at in parts)
+    return [earlier[-1].slots, *stacks]
 
 
 def _unsorted(x: mx.array, indices: mx.array) -> tuple[mx.array, mx.array, mx.array]:

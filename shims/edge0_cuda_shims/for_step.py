@@ -43,12 +43,14 @@ def _init_subclass(original: Any) -> Any:
 
 
 def _reporting_writes(original: Callable[..., Any]) -> Callable[..., Any]:
+    from backend_cuda.experts import streamed
     from backend_cuda.step import writes
 
     hook.on_deactivate(writes.intact.clear)  # Later writes would go unreported.
 
     def method(self: Any, *args: Any) -> Any:
         writes.written(self)
+        streamed.forget(self)
         return original(self, *args)
 
     return method

@@ -9,8 +9,8 @@ from types import ModuleType
 from typing import Any
 
 SHIMS = {
-    "mlx": ("for_mlx", "for_metal", "for_step"),
-    "mlx_lm": ("for_mlx_lm", "for_metal", "for_step", "for_threads"),
+    "mlx": ("for_mlx", "for_metal", "for_step", "for_streaming"),
+    "mlx_lm": ("for_mlx_lm", "for_metal", "for_step", "for_streaming", "for_threads"),
     "edge0": ("for_edge0",),
 }
 """Foreign package -> the modules here that patch it.
@@ -19,8 +19,8 @@ Each has ``PATCHES``, a list of ``Patch``. It may have ``AROUND``, which maps a 
 returns a context manager to hold while that module loads. They import MLX only inside functions.
 """
 
-_OPS = "backend_cuda.ops"
-"""MLX's patches import this package's modules, so MLX must load before any of them is half imported."""
+_OURS = ("backend_cuda.ops", "backend_cuda.experts")
+"""MLX's patches import these packages' modules, so MLX must load before any of them is half imported."""
 
 _undo: list[tuple[str | None, Callable[[], object]]] = []
 
@@ -70,7 +70,7 @@ class _Loader:
         from contextlib import ExitStack
 
         name = module.__name__
-        if name == _OPS:
+        if name in _OURS:
             import_module("mlx.core")
         with ExitStack() as stack:
             if name == "mlx.core":
@@ -95,7 +95,7 @@ class _Finder:
             name in getattr(shim, "AROUND", ()) or any(patch.module == name for patch in shim.PATCHES)
             for shim in _shims(name)
         )
-        if name != _OPS and not any(watched):
+        if name not in _OURS and not any(watched):
             return None
         others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
         specs = (finder.find_spec(name, path, target) for finder in others)

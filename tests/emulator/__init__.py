@@ -22,7 +22,7 @@ import mlx.core as mx
 import numpy as np
 
 import backend_cuda
-from backend_cuda.runtime import backend, compiler, device
+from backend_cuda.runtime import backend, compiler, device, memory
 from backend_cuda.runtime import cache as disk
 from backend_cuda.runtime.probe import Gpu
 
@@ -81,6 +81,15 @@ def _home(array, size, offset):
     return _homes[key]
 
 
+class _OnGpu:
+    def __init__(self, size, zeroed):
+        self._bytes = _fenced(size)
+        self._bytes[:zeroed], self.address = 0, self._bytes.ctypes.data
+
+    def head(self, count):
+        return self._bytes[: 8 * count].view(np.uint64).tolist()
+
+
 def _bytes(array):
     """Return the array's own memory if it is contiguous."""
     bits = array.view(mx.uint16) if array.dtype == mx.bfloat16 else array
@@ -128,6 +137,9 @@ def emulating(gpu=HOPPER):
             (backend, "active", "cuda"),
             (device, "target", lambda stream=None: emulated if stream is None else None),
             (compiler, "build", _build),
+            (memory, "OnGpu", _OnGpu),
+            (memory, "pinned", _fenced),
+            (memory, "free_on_gpu", lambda: 80 * 10**9),
             (mx.fast, "precompiled_cuda_kernel", lambda **arguments: _launch(gpu, **arguments)),
         ):
             stack.enter_context(mock.patch.object(owner, name, value))

@@ -1,7 +1,10 @@
 """Unchanged Edge0 on seeded checkpoints. These tests need Edge0's own package."""
 
+import gc
 import json
+import shutil
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from http.server import ThreadingHTTPServer
@@ -18,6 +21,7 @@ from edge0_teacher import forced, widen
 from processes import run
 
 import backend_cuda
+from backend_cuda.experts import budget
 from backend_cuda.synthetic.edge0_tiers import TIERS
 
 edge0 = pytest.importorskip("edge0")
@@ -87,6 +91,27 @@ def test_contexts_are_independent(backend, engine):
     assert alone[0] != alone[1]
     interleaved = zip(*zip(greedy(first, prompts[0]), greedy(second, prompts[1]), strict=True), strict=True)
     assert list(map(list, interleaved)) == alone
+
+
+@pytest.mark.parametrize("host", [1, 0.05], ids=["in RAM", "on disk"])
+def test_streamed_experts_give_the_resident_result(backend, engine, checkpoints, tier, host, tmp_path):
+    resident = forced(widen(engine()))
+    shutil.copytree(checkpoints(tier), tmp_path, dirs_exist_ok=True)  # Engines on the same files share their experts.
+
+    def divide(room, dense, layers, least):
+        return budget.Division(2, least * (host == 1), int(host * sum(layers[2:])))
+
+    with mock.patch.object(budget, "divide", divide):
+        built = widen(edge0.AutoEngine.from_pretrained(str(tmp_path)))
+    backend_cuda.reset_stats()
+    streamed, counts = forced(built), backend_cuda.stats()
+    assert distance(streamed, resident).max() < 0.02 and shared(streamed, resident, "routes") > 0.99
+    assert ("replays" in counts["step"]) == (host == 1 and backend == "gpu")
+    assert ("disk reads" in counts.get("experts", ())) == (host < 1)
+    store = weakref.ref(built._all_stream_layers[9]._store.streaming(9).store)
+    built.close()
+    gc.collect()
+    assert store() is None
 
 
 def test_a_compiled_step_is_never_stale(cpu, engine, monkeypatch):

@@ -4,7 +4,6 @@ import shutil
 import weakref
 from dataclasses import make_dataclass
 from types import SimpleNamespace
-from unittest import mock
 
 import mlx.core as mx
 import numpy as np
@@ -12,7 +11,6 @@ import pytest
 from edge0_cuda_shims.for_edge0.layer import layer_class
 
 from backend_cuda import BackendError
-from backend_cuda.experts import resident
 from backend_cuda.ops import blocked_attention
 from backend_cuda.ops.penalty import Penalty
 from backend_cuda.runtime import stock
@@ -26,7 +24,7 @@ class Streaming:
 
 def open_layer(folder, index=1):
     path = str(folder / "model.safetensors")
-    shard = SimpleNamespace(path=path, entries={name: {"size": each.nbytes} for name, each in mx.load(path).items()})
+    shard = SimpleNamespace(path=path)
     quant = make_dataclass("Quant", ["bits", "group_size", "mode"])(4, 64, "affine")
     return layer_class(Streaming)([shard], index, SimpleNamespace(num_experts=128, key_template=PREFIX, quant=quant))
 
@@ -52,7 +50,7 @@ def test_layer_gives_each_chosen_experts_output(backend, checkpoints):
 def test_layers_share_experts_until_closed(cpu, checkpoints, tmp_path):
     shutil.copy(checkpoints("8b") / "model.safetensors", tmp_path)
     first, second = open_layer(tmp_path), open_layer(tmp_path)
-    assert first._store is second._store is not open_layer(tmp_path, 2)._store
+    assert first._store is second._store is not open_layer(checkpoints("8b"))._store
     assert first.stats()["resident_bytes"] == 128 * 3 * 128 * 64 * 9 // 16
     store = weakref.ref(first._store)
     first.close(), second.close()
@@ -66,14 +64,8 @@ def test_layer_errors_name_the_cause(cpu, checkpoints):
     with pytest.raises(BackendError, match=r"Streaming\.defragment.*pre-edge0-infer"):
         layer.defragment()
     assert not hasattr(layer, "anything_else")
-    with pytest.raises(ValueError, match=r"no tensor 'model\.layers\.0\.mlp\.experts\.gate_proj\.weight'"):
+    with pytest.raises(ValueError, match="no experts for layer 0"):
         open_layer(checkpoints("8b"), 0)
-    with (
-        mock.patch.object(resident.device, "target", return_value=True),
-        mock.patch.object(mx, "device_info", return_value={"total_memory": 15e9}),
-        pytest.raises(BackendError, match=r"take 19\.5 GB, and this GPU has 15\.0 GB"),
-    ):
-        resident.require_room(19_500_000_000)
 
 
 def test_top_k_breaks_ties_as_a_stable_sort(backend):

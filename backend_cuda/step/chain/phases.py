@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from math import gcd
 
+from backend_cuda.experts.store import COPYING_BLOCKS
 from backend_cuda.ops import plan as planner
 from backend_cuda.runtime.launch import C_TYPES, ceil_div
 from backend_cuda.runtime.probe import Gpu
@@ -31,6 +32,10 @@ def write(body: Body, gpu: Gpu, share: int) -> None:
         attention.write(body, values, root, RESIDENT * gpu.processors, gpu)
     elif root.op == "delta_state":
         _delta(body, values, root)
+    elif root.op == "assign":
+        _assign(body, values, root)
+    elif root.op == "fill":
+        _fill(body, values, root)
     elif root.op == "cache_write":
         _cache_write(body, values, root)
     else:
@@ -93,6 +98,25 @@ def _cache_write(body: Body, values: Values, root: Node) -> None:
         body.store(
             values.pointer(buffer, constant=False), C_TYPES[row.dtype], offset_in_buffer, [values.at(row, place)]
         )
+
+
+def _assign(body: Body, values: Values, root: Node) -> None:
+    experts, layer, *after = root.inputs
+    with body.step():
+        for node in after:
+            values.at(node, (ZERO,) * len(node.shape))  # Reading it is what makes the step wait for it.
+        arguments = f"*global_pointer<const Layer>({values.address(layer)}), {values.tiles.stored(experts, (ZERO,))}"
+        body.emit(f"if (threadIdx.x < 32) assign_slots({arguments}, {size(root)}, {values.pointer(root, False)});")
+
+
+def _fill(body: Body, values: Values, root: Node) -> None:
+    tickets, layer = root.inputs
+    [block] = body.spread([COPYING_BLOCKS])
+    with body.step():
+        arguments = f"*global_pointer<const Layer>({values.address(layer)}), {values.pointer(tickets)}"
+        body.emit(f"fill_slots({arguments}, {size(root)}, {block}, {COPYING_BLOCKS});")
+        with body.scope(f"if ({block} == 0)"), body.loop(root.shape) as [place]:
+            body.store(values.pointer(root, False), "u32", place[0], [f"{values.at(tickets, place)} & ~MISSED"])
 
 
 def _matvec(body: Body, values: Values, root: Node, gpu: Gpu, share: int) -> None:

@@ -1,7 +1,8 @@
 """Rewrite a graph into the ops that phases are made of.
 
 Quantized products become ``matvec``: inputs ``x [items, columns, k]`` in a tensor core's type, the matrix of each
-item, and the packed weights. Each row of the result takes ``terms`` columns.
+item, and the packed weights. Each row of the result takes ``terms`` columns. A ``fetch`` becomes ``assign``, then
+``fill``.
 """
 
 from collections.abc import Sequence
@@ -31,6 +32,9 @@ def prepare(outputs: Sequence[Node], gpu: Gpu) -> list[Node]:
             copies[node] = b.reshape(product, node.shape)
         elif node.op == "gather_qmm":
             copies[node] = _product(b, node, inputs[0], inputs[1], inputs[2:], gpu)
+        elif node.op == "fetch":
+            tickets = b.node("assign", inputs, node.shape, node.dtype)
+            copies[node] = b.node("fill", (tickets, inputs[1]), node.shape, node.dtype)
         elif node.op == "slice":
             copies[node] = _slice(b, inputs[0], node.attrs["starts"], node.attrs["steps"], node.shape)
         elif node.op == "reshape":

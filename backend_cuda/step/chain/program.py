@@ -24,7 +24,7 @@ LINE = 128
 _MOST_PARAMETERS = 500  # Of 8 bytes, in the 4 KB that every driver allows.
 _SLOT = 52  # The first bit of an entry's slot.
 _WIDE_BYTES = 6 << 20  # Products smaller than this leave half the GPU free for the next phases to prefetch on.
-_HEADERS = ("chain/elements", "chain/matvec", "chain/lane_attention", "chain/tensor_attention", "delta_rule")
+_HEADERS = ("chain/elements", "chain/matvec", "chain/lane_attention", "chain/tensor_attention", "delta_rule", "experts")
 
 
 @dataclass
@@ -52,6 +52,7 @@ class Program:
         nodes = walk(schedule.results)
         self.weights = [node for node in nodes if node.op == "weight"]
         self.inputs = [node for node in nodes if node.op == "input"]
+        self.pools = [node for node in nodes if node.op == "pool"]
         self.integers = [node for node in nodes if node.op == "integer"]
         self.slots = list(dict.fromkeys(node.attrs["slot"] for node in self.inputs))
         self.pointers = 3 + len(self.slots) + len(self.fresh)
@@ -111,7 +112,7 @@ class Program:
             if schedule.is_read(node, phase):
                 source = schedule.storing[node]
                 return node.shape, node.dtype, sources.index(source), times.index(source.time)
-            attrs = None if node.op in ("weight", "input", "integer") else repr(node.attrs)
+            attrs = None if node.op in ("weight", "pool", "input", "integer") else repr(node.attrs)
             roles = phase.computes(node), node in phase.stores
             return node.shape, node.dtype, node.op, attrs, roles, *(numbers[each] for each in node.inputs)
 
@@ -124,6 +125,7 @@ class Program:
             node: (2 + self.slots.index(node.attrs["slot"]), node.attrs.get("offset", 0)) for node in self.inputs
         }
         entries |= dict.fromkeys(self.weights, (zero, 0))
+        entries |= {node: (zero, node.attrs["address"]) for node in self.pools}
         entries |= {node: (zero + 1 + i, 0) for i, node in enumerate(self.integers)}
         for i, output in enumerate(self._filled):
             entries |= {row: (scratch + 1 + i, j * size(row) * row.dtype.size) for j, row in enumerate(output)}

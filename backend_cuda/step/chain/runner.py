@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import mlx.core as mx
 import numpy as np
 
+from backend_cuda.experts import store
 from backend_cuda.ops.rows import copy_rows
 from backend_cuda.runtime import addresses
 from backend_cuda.runtime.launch import Kernel
@@ -76,6 +77,10 @@ class Chain:
             shared=program.shared_bytes,
         )
         # The kernel writes into KV caches, which MLX does not know. Queueing it now puts every later reader after it.
-        mx.async_eval(outputs[0])
+        if program.pools:
+            with store.turn() as results:
+                results.append(outputs[0])
+        else:
+            mx.async_eval(outputs[0])
         self._last = outputs[0]
         return counters, outputs

@@ -14,9 +14,9 @@ import mlx.core as mx
 
 from backend_cuda.step.graph import Node, walk
 
-LEAVES = ("input", "integer", "weight", "scalar", "iota")
+LEAVES = ("input", "integer", "weight", "pool", "scalar", "iota")
 LAYOUT = ("reshape", "broadcast", "transpose", "slice")
-HEAVY = ("matvec", "attention", "delta_state")
+HEAVY = ("matvec", "attention", "delta_state", "assign", "fill")
 SHORT_AXIS = 16
 """Reductions up to this length are unrolled where they are read. Products may be twice as long: LoRA's rank."""
 STAGED_BYTES = 32 * 1024

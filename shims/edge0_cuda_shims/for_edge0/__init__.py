@@ -69,6 +69,18 @@ def _after_hand_back(original: Function) -> Function:
     return method
 
 
+def _close(original: Function) -> Function:
+    """The compiled step holds the experts too."""
+    from edge0_cuda_shims.for_edge0.decoder import ATTRIBUTE
+
+    @wraps(original)
+    def close(self: Any) -> None:
+        vars(self).pop(ATTRIBUTE, None)
+        original(self)
+
+    return close
+
+
 def _stacked_weights(original: Function) -> Function:
     """Edge0 keeps its heads as transposed views. Shown the transposition, a trace reads them in their stored order."""
     import mlx.core as mx
@@ -161,6 +173,7 @@ PATCHES = [
     *_engine("edge0.engine.qwen", "Qwen35Engine"),
     CheckedPatch(_STAGER, "PrerouterStager._stacked_weights", _stacked_weights, parameters="self, metas"),
     CheckedPatch("edge0.engine.base", "Edge0Engine._cap_mlx_cache", _cap_mlx_cache, parameters=""),
+    CheckedPatch("edge0.engine.base", "Edge0Engine.close", _close, parameters="self"),
     CheckedPatch("edge0.engine.base", "sample", _sample, parameters=_SAMPLE),
     CheckedPatch("edge0.backends.mlx._impl.bailing_hybrid", "scaled_dot_product_attention", _attention),
     CheckedPatch("edge0.backends.mlx._impl.qwen3_next", "scaled_dot_product_attention", _attention),

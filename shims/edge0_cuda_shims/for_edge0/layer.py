@@ -8,7 +8,7 @@ from edge0_cuda_shims.for_edge0.surface import unknown
 
 
 class ExpertLayer:
-    """Every expert is at hand, so nothing is staged, and Edge0 then reads no route back to the host."""
+    """Edge0 reads its predictions back to the host only for layers in ``_staged_mode``: those with experts on disk."""
 
     replaces: type = object
     last_used = ()
@@ -23,33 +23,42 @@ class ExpertLayer:
         shared_cache: Any = None,
         prefetch_buffer: Any = None,
     ) -> None:
-        from backend_cuda.experts.resident import open_experts, require_room
+        from backend_cuda.experts.swiglu import open_experts
 
-        require_room(sum(entry["size"] for shard in shards for entry in shard.entries.values()))
-        files = {name: shard.path for shard in shards for name in shard.entries}
         self.layer_idx, self.spec, self.num_experts = layer_idx, spec, spec.num_experts
-        self._staged_mode = False
+        self._store: Any = open_experts([shard.path for shard in shards], spec.key_template, **asdict(spec.quant))
+        if layer_idx not in self._store.layers:
+            raise ValueError(
+                f"The checkpoint has no experts for layer {layer_idx}. Download it again, with every shard."
+            )
+        streaming = self._store.streaming(layer_idx)
+        self._staged_mode = bool(streaming and not streaming.store.host.is_complete)
         self._staged_replace = False  # Edge0-35B skips its prerouter for any other value.
-        self._store: Any = open_experts(files, spec.key_template.format(layer=layer_idx), **asdict(spec.quant))
 
     def __call__(self, x: Any, indices: Any) -> Any:
         if self._store is None:
             raise RuntimeError("This Edge0 engine is closed. Build a new one.")
-        return self._store(x, indices)
+        return self._store(self.layer_idx, x, indices)
+
+    def stage_experts(self, experts: Sequence[int]) -> None:
+        """Take the prerouter's prediction for the next token."""
+        if self._store and (streaming := self._store.streaming(self.layer_idx)):
+            streaming.store.expect(streaming.layer, experts)
 
     def stats(self) -> dict[str, int]:
-        return {"resident_bytes": self._store.nbytes if self._store else 0, "staged_dropped": 0}
+        is_resident = self._store and not self._store.streaming(self.layer_idx)
+        return {"resident_bytes": self._store.nbytes(self.layer_idx) if is_resident else 0, "staged_dropped": 0}
 
     def close(self) -> None:
         self._store = None
 
-    def _already_resident(self, *hints: Any, **named: Any) -> None:
+    def _unneeded(self, *hints: Any, **named: Any) -> None:
         """Edge0 says which experts to fetch or let go, and when."""
 
-    load_full_layer = clear_full_layer = _already_resident
-    load_hot_layer = clear_hot_layer = materialize_hot = dematerialize_hot = refresh_hot_pins = _already_resident
-    stage_experts = stage_from_prefill = swap_staged = wait_staged = sync_actuals = _already_resident
-    prefetch = prefetch_all = prefetch_from_prefill = reset = _already_resident
+    load_full_layer = clear_full_layer = _unneeded
+    load_hot_layer = clear_hot_layer = materialize_hot = dematerialize_hot = refresh_hot_pins = _unneeded
+    stage_from_prefill = swap_staged = wait_staged = sync_actuals = _unneeded
+    prefetch = prefetch_all = prefetch_from_prefill = reset = _unneeded
 
     def __getattr__(self, name: str) -> Any:
         if name in vars(self.replaces) and not name.startswith("__"):

@@ -1,5 +1,7 @@
 """Whole decode steps, as one generated kernel."""
 
+from unittest import mock
+
 import mlx.core as mx
 import pytest
 import tiny_models
@@ -8,6 +10,7 @@ from mlx_lm.tuner.utils import linear_to_lora_layers
 from oracle import normal
 
 from backend_cuda.runtime import device
+from backend_cuda.runtime.probe import Gpu
 from backend_cuda.step import chain
 
 
@@ -15,7 +18,8 @@ def step(model, lengths=5):
     with mx.stream(mx.cpu):
         mx.disable_compile()
         try:
-            cache = tiny_models.prefilled(model, lengths)
+            with mock.patch.object(device, "target", return_value=None):  # A prompt is slow on the emulator.
+                cache = tiny_models.prefilled(model, lengths)
         finally:
             mx.enable_compile()
     return tiny_models.traced_step(model, cache, tiny_models.tokens(1 if isinstance(lengths, int) else len(lengths), 1))
@@ -38,6 +42,22 @@ def test_model(kernels, name, dtype, lengths):
     assert_matches(*step(tiny_models.build(name, dtype), lengths), tolerance)
 
 
+@pytest.mark.parametrize(
+    ("name", "dtype", "lengths", "sizes"),
+    [
+        ("llama", mx.bfloat16, 500, {"head_dim": 256, "num_attention_heads": 10}),
+        ("gpt_oss", mx.float16, [2, 11], {"head_dim": 64}),
+    ],
+)
+def test_attention_on_tensor_cores(kernels, name, dtype, lengths, sizes):
+    outputs, arrays, integers = step(tiny_models.build(name, dtype, **sizes), lengths)
+    if name == "gpt_oss":  # A sequence's padding may hold anything.
+        for buffer in arrays[:4]:
+            buffer[0, :, 0] = mx.nan if buffer.shape[2] > 11 else buffer[0, :, 0]
+    source = assert_matches(outputs, arrays, integers, 3e-2 if dtype == mx.bfloat16 else 5e-3).program.source
+    assert ("accumulate_on_tensor_cores<" in source) == (dtype == mx.float16 or not kernels.endswith("75"))
+
+
 def test_lora_and_unquantized_layers(kernels):
     model = tiny_models.build("llama", quantized=False, vocab_size=1031)
     linear_to_lora_layers(model, 2, {"rank": 16, "scale": 2.0, "dropout": 0.0})
@@ -48,9 +68,9 @@ def test_lora_and_unquantized_layers(kernels):
     assert_matches(*step(model))
 
 
-def test_more_layers_and_a_longer_cache_need_no_more_code(kernels):
+def test_more_layers_and_a_longer_cache_need_no_more_code(cpu):
     def bodies(layers, length):
         outputs, *_ = step(tiny_models.build("qwen3_moe", num_hidden_layers=layers), length)
-        return chain.program.Program(outputs, device.target()).source.partition("extern")[0]
+        return chain.program.Program(outputs, Gpu(90, 132, 227 * 1024)).source.partition("extern")[0]
 
     assert bodies(3, 5) == bodies(6, 5) == bodies(3, 1030)

@@ -1,0 +1,94 @@
+"""Have mlx-lm's loader place a model's routed experts, so that those which do not fit stream from its files."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, wraps
+from pathlib import Path
+from typing import Any
+
+from edge0_cuda_shims.patch import Patch, replacement
+
+Function = Callable[..., Any]
+Origins = dict[int, tuple[Any, list[tuple[str, str]]]]
+"""By an array's id: the array, and the file and name of the one tensor that it is or of those that it stacks."""
+
+_loading = threading.RLock()
+
+
+@contextmanager
+def _noting(origins: Origins) -> Iterator[None]:
+    """A model's ``sanitize`` may rename and stack tensors. Whatever else it computes cannot stream."""
+    from unittest import mock
+
+    import mlx.core as mx
+
+    def load(file: Any, *args: Any, original: Function = mx.load, **kwargs: Any) -> Any:
+        arrays = original(file, *args, **kwargs)
+        if isinstance(arrays, dict) and str(file).endswith(".safetensors"):
+            origins.update((id(array), (array, [(str(file), name)])) for name, array in arrays.items())
+        return arrays
+
+    def stack(arrays: Any, axis: int = 0, original: Function = mx.stack, **kwargs: Any) -> Any:
+        stacked = original(arrays, axis, **kwargs)
+        if axis == 0 and all(id(each) in origins and each.dtype == stacked.dtype for each in arrays):
+            origins[id(stacked)] = stacked, [source for each in arrays for source in origins[id(each)][1]]
+        return stacked
+
+    with _loading, mock.patch.multiple(mx, load=load, stack=stack):
+        yield
+
+
+def _place(model: Any, origins: Origins) -> None:
+    from mlx.utils import tree_flatten
+
+    from backend_cuda.experts import placement
+    from backend_cuda.experts.files import Shard
+
+    siblings, shard = defaultdict(list), cache(Shard)
+    for path, module in model.named_modules():
+        if type(module).__name__ == "QuantizedSwitchLinear":
+            packed = [module[part] for part in ("weight", "scales", "biases") if module.get(part) is not None]
+            siblings[path.rpartition(".")[0]].append(packed)
+    layers = [each for each in siblings.values() if all(id(x) in origins for packed in each for x in packed)]
+    layers = list(filter(placement.can_stream, layers))[::-1]  # MLX lists modules last first.
+    if layers:
+        list(map(shard, {file for _, sources in origins.values() for file, _ in sources}))  # It checks each file.
+
+    def locate(array: Any) -> list[Any]:
+        spans = [shard(file).tensors[name] for file, name in origins[id(array)][1]]
+        return spans[0].split(len(array)) if len(spans) == 1 else spans
+
+    routed = sum(array.nbytes for layer in layers for packed in layer for array in packed)
+    placement.place(layers, sum(array.nbytes for _, array in tree_flatten(model.parameters())) - routed, locate)
+
+
+def _load_model(original: Function) -> Function:
+    import mlx.core as mx
+
+    from backend_cuda.experts.files import check_shards
+
+    @wraps(original)
+    def load_model(model_path: Any, lazy: bool = False, *args: Any, **kwargs: Any) -> Any:
+        if lazy:  # The caller decides what to load.
+            return original(model_path, lazy, *args, **kwargs)
+        origins: Origins = {}
+        try:
+            with _noting(origins):
+                model, config = original(model_path, True, *args, **kwargs)
+        except (ValueError, KeyError, RuntimeError):  # These name parameters or tensors, never the file at fault.
+            check_shards(Path(model_path))
+            raise
+        _place(model, origins)
+        origins.clear()  # Tensors that were stacked are freed as the stacks are made.
+        mx.eval(model.parameters())
+        return model, config
+
+    return load_model
+
+
+PATCHES = [
+    Patch("mlx.core", "eval", replacement("backend_cuda.experts.streamed:eval")),
+    Patch("mlx_lm.utils", "load_model", _load_model),
+]
