@@ -45,9 +45,9 @@ def place(layers: Sequence[Layer], dense: int, locate: Callable[[mx.array], Sequ
     for kind, layer in zip(kinds[resident:], layers[resident:], strict=True):
         alike[kind].append(layer)
     print(
-        f"edge0-cuda: {(dense + sum(sizes[:resident])) / 1e9:.1f} GB stay on the GPU. {streaming / 1e9:.1f} GB of experts"
-        f" stream: {pool / 1e9:.1f} GB cached on the GPU, {host / 1e9:.1f} GB in RAM"
-        f" and {(streaming - host) / 1e9:.1f} GB on disk.",
+        f"edge0-cuda: {(dense + sum(sizes[:resident])) / 1e9:.1f} GB stay on the GPU."
+        f" {streaming / 1e9:.1f} GB of experts stream: {pool / 1e9:.1f} GB cached on the GPU,"
+        f" {host / 1e9:.1f} GB in RAM and {(streaming - host) / 1e9:.1f} GB on disk.",
         file=sys.stderr,
     )
     for kind, members in alike.items():

@@ -6,7 +6,8 @@ item, and the packed weights. Each row of the result takes ``terms`` columns. A 
 """
 
 from collections.abc import Sequence
-from math import prod
+from itertools import accumulate, groupby
+from math import gcd, prod
 
 import mlx.core as mx
 
@@ -37,6 +38,11 @@ def prepare(outputs: Sequence[Node], gpu: Gpu) -> list[Node]:
             copies[node] = b.node("fill", (tickets, inputs[1]), node.shape, node.dtype)
         elif node.op == "slice":
             copies[node] = _slice(b, inputs[0], node.attrs["starts"], node.attrs["steps"], node.shape)
+        elif node.op == "take" and inputs[1].op == "scalar":
+            (x, index), axis = inputs, node.attrs["axis"]
+            at = min(max(index.attrs["value"] + x.shape[axis] * (index.attrs["value"] < 0), 0), x.shape[axis] - 1)
+            row = _slice(b, x, resized((0,) * len(x.shape), axis, at), (1,) * len(x.shape), resized(x.shape, axis, 1))
+            copies[node] = b.reshape(row, node.shape)
         elif node.op == "reshape":
             copies[node] = b.reshape(inputs[0], node.shape)
         else:
@@ -45,9 +51,27 @@ def prepare(outputs: Sequence[Node], gpu: Gpu) -> list[Node]:
 
 
 def stacked_rows(output: Node) -> Sequence[Node]:
-    """Return the equal parts that lie one after another in an output. Each can be written straight to its place."""
-    is_stack = output.op == "concatenate" and output.attrs["axis"] == 0 and len({x.shape for x in output.inputs}) == 1
-    return output.inputs if is_stack else [output]
+    """Return parts that lie one after another in an output, so that each can be written straight to its place.
+
+    Rows that were only cut out of one array, in order, stay together.
+    """
+    if output.op != "concatenate" or output.attrs["axis"]:
+        return [output]
+    b, parts = Builder(), list[Node]()
+    for (source, _), run in groupby(enumerate(output.inputs), lambda each: _row_of(each[1], each[0])):
+        (_, row), *others = run
+        parts.append(b.cut(source, 0, _row_of(row, 0)[1], 1 + len(others)) if others else row)
+    sizes = [prod(part.shape) * part.dtype.size for part in parts]
+    is_aligned = all(start % gcd(size, 16) == 0 for start, size in zip(accumulate(sizes), sizes[1:], strict=False))
+    return parts if is_aligned else [output]
+
+
+def _row_of(node: Node, position: int) -> tuple[Node, int]:
+    """Return the array that ``node`` is one row of, and how far that row's number is past ``position``."""
+    cut = node.inputs[0] if node.op == "reshape" else node
+    if cut.op == "slice" and cut.shape == (1, *cut.inputs[0].shape[1:]) and set(cut.attrs["steps"]) == {1}:
+        return cut.inputs[0], cut.attrs["starts"][0] - position
+    return node, -position
 
 
 def _slice(b: Builder, x: Node, starts: tuple[int, ...], steps: Sequence[int], shape: tuple[int, ...]) -> Node:

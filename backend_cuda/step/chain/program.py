@@ -6,6 +6,7 @@ Layers that are alike share their code: a phase's body names its arrays only by 
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -128,7 +129,8 @@ class Program:
         entries |= {node: (zero, node.attrs["address"]) for node in self.pools}
         entries |= {node: (zero + 1 + i, 0) for i, node in enumerate(self.integers)}
         for i, output in enumerate(self._filled):
-            entries |= {row: (scratch + 1 + i, j * size(row) * row.dtype.size) for j, row in enumerate(output)}
+            starts = accumulate((size(row) * row.dtype.size for row in output), initial=0)
+            entries |= {row: (scratch + 1 + i, start) for row, start in zip(output, starts, strict=False)}
         weights = {node: i for i, node in enumerate(self.weights)}
         numbers = {each.phase: i for i, each in enumerate(self.placed)}
 
