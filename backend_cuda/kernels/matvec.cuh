@@ -27,32 +27,36 @@ template <class F, class H, int K, int COLUMNS, int ROWS, int DEPTH, int STAGES>
   int rows;
   u32 log2_ways;
 
+  DEVICE u32 way() const { return threadIdx.x / 32 & ((1 << log2_ways) - 1); }
+
+  // A warp's slab. It changes in place: NVRTC 13.0 may never finish a loop that copies it.
   struct Place {
     int row;
     u32 k;
+    DEVICE explicit Place(const Matvec& share) : row(threadIdx.x / 32 >> share.log2_ways), k(share.way() * DEPTH) {
+      row = k < K ? row * ROWS : share.rows;
+    }
   };
-  DEVICE u32 way() const { return threadIdx.x / 32 & ((1 << log2_ways) - 1); }
-  DEVICE Place first() const { return {way() * DEPTH < K ? int(threadIdx.x / 32 >> log2_ways) * ROWS : rows, way() * DEPTH}; }
-  DEVICE Place after(Place at) const {
-    at.k += DEPTH << log2_ways;
-    return at.k < K ? at : Place{at.row + int(WARPS * ROWS >> log2_ways), way() * DEPTH};
+  DEVICE void advance(Place& at) const {
+    const bool wraps = (at.k += DEPTH << log2_ways) >= K;
+    at.row += wraps ? WARPS * ROWS >> log2_ways : 0, at.k = wraps ? way() * DEPTH : at.k;
   }
 
-  DEVICE void request(typename Tile::Shared& slab, Place at) const {
+  DEVICE void request(typename Tile::Shared& slab, const Place& at) const {
     if (at.row < rows) Tile::request(slab, w.from_row(at.row), rows - at.row, at.k);
     close_copies();
   }
 
   DEVICE void start(Rings& rings) const {
-    Place at = first();
-    _Pragma("unroll 1") for (int i = 0; i < STAGES; ++i, at = after(at)) request(rings[threadIdx.x / 32][i], at);
+    Place at(*this);
+    _Pragma("unroll 1") for (int i = 0; i < STAGES; ++i, advance(at)) request(rings[threadIdx.x / 32][i], at);
   }
 
   // x has `columns` rows, PITCH apart.
   template <int PITCH> DEVICE void multiply(Rings& rings, const H* x, u32 columns, Sums<COLUMNS, ROWS>* out) const {
     const u32 g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-    Place at = first(), ahead = at;
-    UNROLL for (int i = 0; i < STAGES; ++i) ahead = after(ahead);
+    Place at(*this), ahead(*this);
+    UNROLL for (int i = 0; i < STAGES; ++i) advance(ahead);
     float sums[Tile::TILES][RUNS][4] = {};
     _Pragma("unroll 1") for (u32 stage = 0; at.row < rows; stage = stage + 1 < STAGES ? stage + 1 : 0) {
       Words4 b[RUNS][DEPTH / 32] = {};
@@ -68,16 +72,16 @@ template <class F, class H, int K, int COLUMNS, int ROWS, int DEPTH, int STAGES>
       Tile::template multiply<RUNS>(slab, [&](int j, int chunk) { return b[j][chunk]; }, sums);
       __syncwarp();
       request(slab, ahead);
-      const Place next = after(at);
-      if (next.row != at.row) {
-        auto& own = out[(u32(at.row) / ROWS << log2_ways) + way()];
+      const int row = at.row;
+      advance(at), advance(ahead);
+      if (at.row != row) {
+        auto& own = out[(u32(row) / ROWS << log2_ways) + way()];
         UNROLL for (int i = 0; i < 4 * Tile::TILES * RUNS; ++i) {
           const int tile = i / 4 / RUNS, j = i / 4 % RUNS, column = 8 * j + 2 * t + i % 2;
           if (column < COLUMNS) own.at[column][Tile::row_of(tile, i % 4 / 2)] = sums[tile][j][i % 4];
           sums[tile][j][i % 4] = 0;
         }
       }
-      at = next, ahead = after(ahead);
     }
   }
 };

@@ -10,10 +10,9 @@ template <class F, class H, int K, int COLUMNS, int ROWS, int DEPTH, int STAGES>
   int rows;
   u32 log2_ways;
 
-  // With global_pointer here, NVRTC 13.0 never finishes.
   static DEVICE Weights<F> weights(u64 codes, u64 scales, u64 biases) {
     using Scale = const typename F::Scale;
-    return {reinterpret_cast<const u32*>(codes), reinterpret_cast<Scale*>(scales), reinterpret_cast<Scale*>(biases), K};
+    return {global_pointer<const u32>(codes), global_pointer<Scale>(scales), global_pointer<Scale>(biases), K};
   }
 
   // The addresses are of the whole stack, in which the block's rows begin at `first`.
