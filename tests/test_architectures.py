@@ -38,6 +38,7 @@ def test_every_kernel_compiles(gpu):
     kernels = [
         kernel("split", gpu, X=dtype, TERMS=2, THREADS=256),
         kernel("route", gpu, THREADS=512),
+        kernel("depthwise", gpu, X=dtype, TAPS=4, STEPS=16, THREADS=256),
         kernel("experts", gpu, STAGE=turn % 3),
         kernel("addresses", gpu, OTHERS=", u64"),
         kernel("rope", gpu, X=dtype, WIDTH=128, DIMS=64, TRADITIONAL=False, THREADS=256),

@@ -102,9 +102,13 @@ def _streaming(
     items, wave = prod(batch), min(max(WAVE_BYTES * len(w) // w.nbytes, 1), store.host.slots)
 
     def multiply(experts: mx.array, fetched: bool, lhs: mx.array | None, rhs: mx.array) -> mx.array:
-        packed = [*store.gather(projection.layer, projection.parts, experts, fetched), None][:3]
+        w_part, scales_part, biases_part = [*store.gather(projection.layer, projection.parts, experts, fetched), None][
+            :3
+        ]
         own_scale = global_scale if global_scale is None else global_scale[mx.minimum(experts, len(w) - 1)]
-        return matmul.multiply(Operands(x, *packed, lhs, rhs, own_scale), options, None, planned_for=(items, len(w)))
+        return matmul.multiply(
+            (x, w_part, scales_part, biases_part, lhs, rhs, own_scale), options, None, planned_for=(items, len(w))
+        )
 
     if rhs_indices.size <= wave:
         experts, fetched = rhs_indices.astype(mx.uint32).flatten(), rhs_indices.size <= store.most_fetched

@@ -26,8 +26,14 @@ template <int BITS> DEVICE u64 read_across_units(const u32* row, u32 t) {
   return unit;
 }
 
-// Codes 2i and 2i + 1 of a unit, at the bottom of each half of a word. The bits above them are arbitrary.
-template <int BITS> DEVICE u32 spread(u64 unit, int i) {
+// How `codes` pairs a unit's codes. APART pairs 4-bit codes i and i + 4, which takes half the instructions, so the
+// activations must be paired likewise. LIFTED also leaves LIFT added to each affine code, for the bias to take off.
+enum Pairing { NEIGHBOURS, APART, LIFTED };
+template <class H> constexpr float LIFT = 1 << H::MANTISSA;
+
+// Pair i of a unit, at the bottom of each half of a word. The bits above the codes are arbitrary.
+template <int BITS, Pairing PAIRING> DEVICE u32 spread(u64 unit, int i) {
+  if constexpr (PAIRING != NEIGHBOURS) return u32(unit) >> 4 * i;
   if constexpr (BITS == 4) return __byte_perm(u32(unit), u32(unit) >> 4, 0x0400 + 0x0101 * i);
   if constexpr (BITS == 8) return __byte_perm(u32(unit >> 32 * (i / 2)), 0, i % 2 ? 0x0302 : 0x0100);
   const u32 field = u32(unit >> 2 * BITS * i);
@@ -42,15 +48,16 @@ template <int BITS_, int GROUP_, class Scale_> struct Affine {
   static DEVICE float scale(Scale stored) { return stored; }
 
   // A code placed in the mantissa of 2^MANTISSA reads as that power plus the code.
-  template <class H> static DEVICE void codes(u64 unit, u32 (&pairs)[4]) {
+  template <class H, Pairing PAIRING = NEIGHBOURS> static DEVICE void codes(u64 unit, u32 (&pairs)[4]) {
     constexpr u32 POWER = pair_of_power<H>(H::MANTISSA), MASK = twice((1 << least(BITS, H::MANTISSA)) - 1);
     UNROLL for (int i = 0; i < 4; ++i) {
-      const u32 both = spread<BITS>(unit, i);
+      const u32 both = spread<BITS, PAIRING>(unit, i);
       u32 offset = POWER | PAIR_SIGNS;
       if constexpr (BITS > H::MANTISSA) {  // The eighth bit does not fit in bf16: it picks the offset, -128 or 0.
         offset = pair_add<H>(and_or(both, twice(0x80), POWER), pair_of_power<H>(8) | PAIR_SIGNS);
       }
-      pairs[i] = pair_add<H>(and_or(both, MASK, POWER), offset);
+      pairs[i] = and_or(both, MASK, POWER);
+      if constexpr (PAIRING != LIFTED) pairs[i] = pair_add<H>(pairs[i], offset);
     }
   }
 };
@@ -66,8 +73,8 @@ template <int BITS_, int GROUP_> struct Minifloat {
     return __uint_as_float(stored ? u32(stored) << 23 : 1u << 22);
   }
 
-  template <class H> static DEVICE void codes(u64 unit, u32 (&pairs)[4]) {
-    UNROLL for (int i = 0; i < 4; ++i) pairs[i] = widen<H>(spread<BITS>(unit, i));
+  template <class H, Pairing PAIRING = NEIGHBOURS> static DEVICE void codes(u64 unit, u32 (&pairs)[4]) {
+    UNROLL for (int i = 0; i < 4; ++i) pairs[i] = widen<H>(spread<BITS, PAIRING>(unit, i));
   }
 
   // Line the fields up with H's, then correct the exponent's bias by a product, which also serves subnormals.
@@ -75,6 +82,9 @@ template <int BITS_, int GROUP_> struct Minifloat {
     constexpr int MANTISSA = BITS == 4 ? 1 : 3, BIAS = BITS == 4 ? 1 : 7, SHIFT = H::MANTISSA - MANTISSA;
     constexpr u32 MAGNITUDE = twice((1 << (BITS - 1)) - 1);
     u32 wide = and_or(both << SHIFT, MAGNITUDE << SHIFT, (both << (16 - BITS)) & PAIR_SIGNS);
+    if constexpr (BITS == 4 && same<H, bf16>) {  // One product makes both shifts, as their results do not overlap.
+      wide = (both & twice(15)) * (1 << SHIFT | 1 << 12) & (MAGNITUDE << SHIFT | PAIR_SIGNS);
+    }
     if constexpr (BITS == 8) wide |= (((both & MAGNITUDE) + twice(1)) & twice(0x80)) * 0xff;  // 0x7f is NaN.
     return pair_multiply<H>(wide, pair_of_power<H>(H::BIAS - BIAS));
   }

@@ -1,7 +1,7 @@
 // x @ w.T for many rows of x. A block stages COLUMNS rows of x, which all its warps multiply with their own slabs.
 //
 // With `routed`, items have one row each and route.cu has grouped them, so that a block's rows share one matrix.
-// Parameters: those of product.cuh; K, WARPS, ROWS, DEPTH, COLUMNS and BLOCKS as in matvec.cu; PRECISE; WHOLE_RUNS,
+// Parameters: those of product.cuh; K, WARPS, ROWS, DEPTH, COLUMNS and BLOCKS as in matvec.cu; PRECISE; WHOLE,
 // whether n is a multiple of 8; HOPPER, whether to use its wide MMA.
 #include "product.cuh"
 #include "slab.cuh"
@@ -120,7 +120,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
       values[i / WIDTH].at[i % WIDTH] = (COLUMNS_PER_ROW == 2 ? sum[0] + sum[1] : sum[c % 2]) * scale;
     }
     OUT* to = out + u64(shared.out_row[token]) * u32(n) + row + first;
-    if constexpr (WHOLE_RUNS) {
+    if constexpr (WHOLE) {
       UNROLL for (int i = 0; i < RUN / WIDTH; ++i) reinterpret_cast<Vector<OUT, WIDTH>*>(to)[i] = values[i];
     } else {
       UNROLL for (int i = 0; i < RUN; ++i) {

@@ -1,30 +1,30 @@
 // x @ w.T for few rows of x. A block takes `block_rows` rows of w and COLUMNS of x.
 //
-// Parameters: those of product.cuh and matvec.cuh; BLOCKS, how many blocks should fit on a multiprocessor.
+// Parameters: those of product.cuh and matvec.cuh, with PAIRED_AS for PAIRING; BLOCKS, how many blocks should fit on a multiprocessor.
 #include "matvec.cuh"
 #include "product.cuh"
 
-using Share = Matvec<Format, X, K, COLUMNS, ROWS, DEPTH, STAGES>;
+using Share = Matvec<Format, X, K, COLUMNS, ROWS, DEPTH, STAGES, PAIRED_AS, WHOLE>;
 constexpr u32 TOKENS = COLUMNS / COLUMNS_PER_ROW;
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS)
     KERNEL(PRODUCT_INPUTS, OUT* out, PRODUCT_SCALARS, int block_rows, int log2_ways) {
   PRODUCT_SELECTORS;
   auto& rings = *reinterpret_cast<Share::Rings*>(shared_bytes());
-  auto* sums = reinterpret_cast<Sums<COLUMNS, ROWS>*>(&rings + 1);
+  auto* sums = reinterpret_cast<Share::Results*>(&rings + 1);
   const u32 blocks_per_item = ceil_div(u32(m), TOKENS);
   const u32 item = blocks_per_item == 1 ? row_block() : row_block() / blocks_per_item;
   if (item >= items) return;
   const u32 token = (row_block() - item * blocks_per_item) * TOKENS, tokens = least(m - token, TOKENS);
   const u32 matrix = right(item), first = blockIdx.x * block_rows, rows = least(n - first, u32(block_rows));
   const auto w = Weights<Format>{codes, scales, biases, K}.from_row(u64(matrix) * u32(n) + first);
-  const bool aligned = is_aligned(x, 16) && is_aligned(codes, 4 * Share::Tile::WORDS);
+  const bool aligned = is_aligned(x, 16) && Share::Copy::can_read(w);
   const Share share{w, aligned ? int(rows) : 0, u32(log2_ways)};
   share.start(rings);
 
   const u32 x_row = left(item) * m + token, ways = 1 << log2_ways;
   x += u64(x_row) * (COLUMNS_PER_ROW * K);
-  share.multiply<K>(rings, x, tokens * COLUMNS_PER_ROW, sums);
+  share.multiply<K, false>(rings, x, tokens * COLUMNS_PER_ROW, sums);
   __syncthreads();
   _Pragma("unroll 1") for (u32 i = threadIdx.x; i < tokens * rows; i += 32 * WARPS) {
     const u32 column = TOKENS > 1 ? i / rows : 0, row = i - column * rows;

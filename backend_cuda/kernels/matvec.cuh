@@ -2,7 +2,7 @@
 //
 // `ways` warps split each tile of ROWS rows along K. A warp keeps STAGES slabs on their way to its own ring in shared
 // memory, so the loop has no barrier, and the first can load before the activations exist.
-#include "slab.cuh"
+#include "direct.cuh"
 
 // Each tile's sums, one set for each way.
 template <int COLUMNS, int ROWS> struct Sums {
@@ -18,8 +18,14 @@ template <int COLUMNS, int ROWS> struct Sums {
   }
 };
 
-template <class F, class H, int K, int COLUMNS, int ROWS, int DEPTH, int STAGES> struct Matvec {
-  using Tile = Slab<F, H, ROWS, DEPTH, K, true>;
+// WHOLE says that the rows are a multiple of ROWS.
+template <class F, class H, int K, int COLUMNS, int ROWS, int DEPTH, int STAGES, Pairing PAIRING, bool WHOLE> struct Matvec {
+  using Format = F;
+  using Half = H;
+  using Tile = Slab<F, H, ROWS, DEPTH, K, true, PAIRING>;
+  using Copy = Direct<F, Tile, ROWS, WHOLE>;
+  using Results = Sums<COLUMNS, ROWS>;
+  static constexpr int WIDTH = K, ALL_COLUMNS = COLUMNS;
   static constexpr u32 WARPS = 8, RUNS = ceil_div(COLUMNS, 8);
   using Rings = typename Tile::Shared[WARPS][STAGES];
 
@@ -43,7 +49,7 @@ template <class F, class H, int K, int COLUMNS, int ROWS, int DEPTH, int STAGES>
   }
 
   DEVICE void request(typename Tile::Shared& slab, const Place& at) const {
-    if (at.row < rows) Tile::request(slab, w.from_row(at.row), rows - at.row, at.k);
+    if (at.row < rows) Copy::request(slab, w, at.row, rows - at.row, at.k);
     close_copies();
   }
 
@@ -52,8 +58,15 @@ template <class F, class H, int K, int COLUMNS, int ROWS, int DEPTH, int STAGES>
     _Pragma("unroll 1") for (int i = 0; i < STAGES; ++i, advance(at)) request(rings[threadIdx.x / 32][i], at);
   }
 
-  // x has `columns` rows, PITCH apart.
-  template <int PITCH> DEVICE void multiply(Rings& rings, const H* x, u32 columns, Sums<COLUMNS, ROWS>* out) const {
+  // Reorder eight activations from 0 1 2 3 4 5 6 7 to 0 4 1 5 2 6 3 7.
+  static DEVICE Words4 paired_apart(const Words4& x) {
+    Words4 paired;
+    UNROLL for (int i = 0; i < 4; ++i) paired.at[i] = __byte_perm(x.at[i / 2], x.at[2 + i / 2], i % 2 ? 0x7632 : 0x5410);
+    return paired;
+  }
+
+  // x has `columns` rows, PITCH apart, which are PAIRED already or else in their own order.
+  template <int PITCH, bool PAIRED> DEVICE void multiply(Rings& rings, const H* x, u32 columns, Results* out) const {
     const u32 g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
     Place at(*this), ahead(*this);
     UNROLL for (int i = 0; i < STAGES; ++i) advance(ahead);
@@ -66,10 +79,13 @@ template <class F, class H, int K, int COLUMNS, int ROWS, int DEPTH, int STAGES>
           if (!Tile::RAGGED || at.k + 8 * t + 32 * chunk < K) b[j][chunk] = reinterpret_cast<const Words4*>(from)[4 * chunk];
         }
       }
+      const auto activations = [&](int j, int chunk) {
+        return PAIRED || PAIRING == NEIGHBOURS ? b[j][chunk] : paired_apart(b[j][chunk]);
+      };
       auto& slab = rings[threadIdx.x / 32][stage];
       wait_for_oldest_copies<STAGES - 1>();
-      Tile::settle(slab, w, at.k);
-      Tile::template multiply<RUNS>(slab, [&](int j, int chunk) { return b[j][chunk]; }, sums);
+      Copy::settle(slab, w, at.k);
+      Tile::template multiply<RUNS>(slab, activations, sums);
       __syncwarp();
       request(slab, ahead);
       const int row = at.row;

@@ -22,14 +22,14 @@ DEVICE u16 float_to_f16(float value) {
   return bits;
 }
 
-DEVICE u16 float_to_bf16(float value) {
+// The nearest float that a bf16 can hold.
+DEVICE float round_to_bf16(float value) {
+  u32 bits = __float_as_uint(value);
 #if __CUDA_ARCH__ >= 800
-  u32 bits;
-  asm("cvt.rn.bf16x2.f32 %0, %1, %1;" : "=r"(bits) : "f"(value));
-  return bits;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(value), "f"(0.0f));
+  return __uint_as_float(bits);
 #else
-  const u32 bits = __float_as_uint(value);
-  return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  return __uint_as_float(value != value ? 0x7fff0000 : (bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000);
 #endif
 }
 

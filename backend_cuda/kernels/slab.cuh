@@ -2,7 +2,7 @@
 //
 // The weights take the MMA's 16-row side and the activations its 8-column side, so one token costs no more than eight.
 // A slab of ROWS x DEPTH codes goes from memory to registers (`fetch`), to the warp's shared memory (`commit`), and
-// through the decoder into the MMA (`multiply`). The next fetch is in flight during each multiply.
+// through the decoder into the MMA (`multiply`). direct.cuh is a way to shared memory that needs no registers.
 //
 // Lane (g, t) = (lane / 4, lane % 4) holds codes 8t to 8t + 7 of every 32. That is not the MMA's order along K, but
 // the activations are read in the same order, so the sum is the same and the weights need no repacking.
@@ -10,7 +10,7 @@
 
 // PRECISE: multiply exact codes, then apply each group's scale and bias in float32. Otherwise weights are rounded
 // to H first, which is faster with many columns. K is the length of a whole row.
-template <class F, class H, int ROWS, int DEPTH, int K, bool PRECISE> struct Slab {
+template <class F, class H, int ROWS, int DEPTH, int K, bool PRECISE, Pairing PAIRING = NEIGHBOURS> struct Slab {
   static constexpr int TILES = ROWS / 16, K_WORDS = K / 16 * F::BITS / 2, K_GROUPS = K / F::GROUP;
   static constexpr bool RAGGED = K % DEPTH != 0;
   static constexpr int ROW_WORDS = DEPTH * F::BITS / 32, GROUPS = most(DEPTH / F::GROUP, 1);
@@ -57,72 +57,32 @@ template <class F, class H, int ROWS, int DEPTH, int K, bool PRECISE> struct Sla
   // so that, where COUNT divides 32, all loads share one address register.
   struct Place {
     int row;
-    u32 column, varying, fixed;
+    u32 column, varying, fixed, slot;
   };
   template <u32 COUNT> static DEVICE Place place(u32 i, u32 pitch, u32 first) {
     const u32 skipped = 32 % COUNT ? 0 : 32 * i, at = threadIdx.x % 32 + 32 * i - skipped, column = first + at % COUNT;
-    return {int(at / COUNT + skipped / COUNT), column, at / COUNT * pitch + column, skipped / COUNT * pitch};
+    const u32 row = at / COUNT, more = skipped / COUNT;  // They share no bits.
+    return {int(row + more), column, row * pitch + column, more * pitch, slot_of(row) + slot_of(more)};
   }
 
   DEVICE void commit(Shared& shared) const {
     __syncwarp();
     UNROLL for (int i = 0; i < LOADS; ++i) {
       const Place at = place<ROW_WORDS / WORDS>(i, 0, 0);
-      if (at.row < ROWS) reinterpret_cast<Vector<u32, WORDS>*>(shared.codes[slot_of(at.row)])[at.column] = codes[i];
+      if (at.row < ROWS) reinterpret_cast<Vector<u32, WORDS>*>(shared.codes[at.slot])[at.column] = codes[i];
     }
     UNROLL for (int i = 0; i < SCALE_LOADS; ++i) {
       const Place at = place<GROUPS>(i, 0, 0);
       if (at.row >= ROWS) break;
-      shared.scale_bias[at.column][slot_of(at.row)] = widened(scales[i], biases[i]);
+      shared.scale_bias[at.column][at.slot] = widened(scales[i], biases[i]);
     }
     __syncwarp();
   }
 
   static DEVICE Vector<u32, 2> widened(typename F::Scale scale, typename F::Scale bias) {
     const auto encode = [](float value) { return FOLDED ? twice(H(value).bits) : __float_as_uint(value); };
-    return {encode(F::scale(scale)), encode(F::BIASED ? float(bias) : 0.0f)};
-  }
-
-  // `fetch` and `commit` without registers, so that several slabs can be in flight. Each scale arrives with the rest
-  // of its word, in the place where `settle` then widens it.
-  static DEVICE void request(Shared& shared, const Weights<F>& w, int rows, u32 k) {
-#if __CUDA_ARCH__ >= 800
-    UNROLL for (int i = 0; i < LOADS; ++i) {
-      const Place at = place<ROW_WORDS / WORDS>(i, K_WORDS / WORDS, k / 32 * F::BITS / WORDS), to = place<ROW_WORDS / WORDS>(i, 0, 0);
-      if (at.row >= ROWS) break;
-      const auto* from = reinterpret_cast<const Vector<u32, WORDS>*>(w.codes) + at.varying + at.fixed;
-      const bool valid = at.row < rows && (!RAGGED || at.column < K_WORDS / WORDS);
-      stream_async<WORDS>(&shared.codes[slot_of(at.row)][WORDS * to.column], from, valid);
-    }
-    UNROLL for (int i = 0; i < SCALE_LOADS * (1 + F::BIASED); ++i) {
-      const Place at = place<GROUPS>(i % SCALE_LOADS, K_GROUPS, k / F::GROUP), to = place<GROUPS>(i % SCALE_LOADS, 0, 0);
-      if (at.row >= ROWS) continue;
-      const u64 from = reinterpret_cast<u64>((i < SCALE_LOADS ? w.scales : w.biases) + at.varying + at.fixed);
-      const bool valid = at.row < rows && (!RAGGED || at.column < K_GROUPS);
-      stream_async<1>(&shared.scale_bias[to.column][slot_of(at.row)].at[i / SCALE_LOADS], reinterpret_cast<const void*>(from & ~3ull), valid);
-    }
-#else
-    Slab slab;
-    slab.fetch(w, rows, k);
-    slab.commit(shared);
-#endif
-  }
-
-  // After this thread's copies have landed. `w` may start any multiple of four rows earlier.
-  static DEVICE void settle(Shared& shared, const Weights<F>& w, u32 k) {
-#if __CUDA_ARCH__ >= 800
-    UNROLL for (int i = 0; i < SCALE_LOADS; ++i) {
-      const Place at = place<GROUPS>(i, K_GROUPS, k / F::GROUP), to = place<GROUPS>(i, 0, 0);
-      if (at.row >= ROWS) break;
-      auto& slot = shared.scale_bias[to.column][slot_of(at.row)];
-      const auto pick = [&](u32 word, const typename F::Scale* base) {
-        return from_bits<typename F::Scale>(word >> 8 * (reinterpret_cast<u64>(base + at.varying + at.fixed) % 4));
-      };
-      const auto words = slot;
-      slot = widened(pick(words.at[0], w.scales), pick(words.at[1], w.biases));
-    }
-    __syncwarp();
-#endif
+    const float offset = !F::BIASED ? 0.0f : PAIRING == LIFTED ? fmaf(F::scale(scale), -LIFT<H>, bias) : float(bias);
+    return {encode(F::scale(scale)), encode(offset)};
   }
 
   // The MMA's A operands for a run of codes that share their scales: two for each chunk of 32.
@@ -136,7 +96,7 @@ template <class F, class H, int ROWS, int DEPTH, int K, bool PRECISE> struct Sla
       UNROLL for (int r = 0; r < 2 * TILES; ++r) {
         const u32* words = shared.codes[8 * r + g] + (first + c) * F::BITS;
         u32 pairs[4];
-        F::template codes<H>(IN_ORDER ? read_across_units<F::BITS>(words, t) : read_unit<F::BITS>(words, t), pairs);
+        F::template codes<H, PAIRING>(IN_ORDER ? read_across_units<F::BITS>(words, t) : read_unit<F::BITS>(words, t), pairs);
         UNROLL for (int i = 0; i < 4; ++i) {
           const u32 code = 32 * first + (F::GROUP < 32 ? 8 * (IN_ORDER ? i : t) : 0);
           const auto group = scale_bias[r / 2][r % 2] = shared.scale_bias[code / F::GROUP][8 * r + g];

@@ -47,9 +47,9 @@ def lay_out(
 ) -> Layout:
     """Describe the product whose unevaluated result, as stock MLX builds it, is ``out``."""
     batch, gathered = out.shape[:-2], has_lhs or has_rhs
-    left = _select(x.shape[:-2], batch, has_lhs)
+    left = select(x.shape[:-2], batch, has_lhs)
     # MLX pairs a 1-D or 2-D x with the first matrix of a stack.
-    right = _select(w.shape[:-2] if x.ndim > 2 or gathered else (), batch, has_rhs)
+    right = select(w.shape[:-2] if x.ndim > 2 or gathered else (), batch, has_rhs)
     m, items = x.shape[-2] if x.ndim > 1 else 1, prod(batch)
     if not gathered and items and left.count == items and right.repeat > 1:
         # Neighbouring items that share a matrix are one taller item, which reads it once.
@@ -62,7 +62,8 @@ def lay_out(
     return Layout(problem, batch, out.shape, left, right)
 
 
-def _select(stack: Shape, batch: Shape, indexed: bool) -> Selector:
+def select(stack: Shape, batch: Shape, indexed: bool) -> Selector:
+    """Describe how ``stack`` is broadcast to ``batch``."""
     if indexed:
         return Selector(stack, 0)
     padded = (1,) * (len(batch) - len(stack)) + stack

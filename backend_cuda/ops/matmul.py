@@ -13,7 +13,7 @@ from backend_cuda.ops.dequantize import dequantize
 from backend_cuda.ops.formats import NVFP4_RANGE, cast, format_of, require_float
 from backend_cuda.ops.layout import Layout, lay_out
 from backend_cuda.ops.product import Operands, Product
-from backend_cuda.runtime import device, stock
+from backend_cuda.runtime import device, pacing, stock
 from backend_cuda.runtime.counters import count
 from backend_cuda.runtime.device import Stream
 from backend_cuda.runtime.launch import fixed_shapes
@@ -99,6 +99,7 @@ def multiply(
             _functions.clear()
         function = _functions[key] = _prepare(Operands(*operands), options, gpu, stream, planned_for)
     fixed_shapes.nodes += 1
+    pacing.reached(operands[0])
     return function(*operands)
 
 

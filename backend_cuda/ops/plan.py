@@ -65,6 +65,13 @@ def tensor_terms(dtype: mx.Dtype, gpu: Gpu) -> int:
     return 2 if dtype == mx.float32 else int(dtype == mx.bfloat16 and gpu.arch < 80)
 
 
+def pairing(format: Format, x_dtype: mx.Dtype, out_dtype: mx.Dtype) -> str:
+    """Return the fastest ``Pairing``. Lifting costs four bits of each float32 sum, which only bfloat16 has to spare."""
+    if format.bits != 4:
+        return "NEIGHBOURS"
+    return "LIFTED" if format.mode == "affine" and x_dtype == out_dtype == mx.bfloat16 else "APART"
+
+
 def slab_bytes(format: Format, rows: int, depth: int) -> int:
     """Return the size of ``Slab::Shared``."""
     pitch = ceil_div(depth * format.bits, 256) * 8 + (8 if format.bits == 8 else 4)

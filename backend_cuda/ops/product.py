@@ -11,7 +11,7 @@ import mlx.core as mx
 from backend_cuda.ops.dequantize import Packed, expand
 from backend_cuda.ops.formats import cast
 from backend_cuda.ops.layout import Layout
-from backend_cuda.ops.plan import Plan, shared_bytes
+from backend_cuda.ops.plan import Plan, pairing, shared_bytes
 from backend_cuda.ops.rows import copy_rows
 from backend_cuda.runtime.device import Stream
 from backend_cuda.runtime.launch import Kernel, ceil_div, grid, kernel
@@ -84,11 +84,12 @@ class Product:
     @cached_property
     def kernel(self) -> Kernel:
         problem, plan = self.layout.problem, self.plan
+        x_dtype = mx.float16 if plan.terms else problem.x_dtype
         return kernel(
             plan.kernel,
             self.gpu,
             FORMAT=problem.format,
-            X=mx.float16 if plan.terms else problem.x_dtype,
+            X=x_dtype,
             OUT=problem.out_dtype,
             TERMS=plan.terms,
             COLUMNS=plan.columns,
@@ -97,7 +98,8 @@ class Product:
             DEPTH=plan.depth,
             STAGES=plan.stages,
             K=0 if plan.kernel == "vecmat" else problem.k if problem.transpose else problem.n,  # A row of w.
-            WHOLE_RUNS=plan.kernel == "matmul" and problem.n % 8 == 0,
+            WHOLE=problem.transpose and problem.n % (plan.rows if plan.kernel == "matvec" else 8) == 0,
+            PAIRED_AS=pairing(problem.format, x_dtype, problem.out_dtype),
             BLOCKS=plan.blocks,
             PRECISE=plan.precise,
             HOPPER=plan.hopper,

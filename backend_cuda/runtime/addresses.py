@@ -21,7 +21,7 @@ _INSTANCE, _DATA, _OFFSET = 16, 272, 288  # Byte offsets in nanobind's nb_inst a
 def locate(arrays: Sequence[mx.array], gpu: Gpu) -> list[int]:
     """Return each array's address as a kernel sees it."""
     code = kernel("addresses", gpu, OTHERS=", u64" * (_BATCH - 1))
-    padded = [*arrays, *arrays[:1] * (-len(arrays) % _BATCH)]
+    padded = [*arrays, *[*arrays[:1]] * (-len(arrays) % _BATCH)]
     batches = [padded[start : start + _BATCH] for start in range(0, len(padded), _BATCH)]
     found = [code(batch, [(_BATCH,)], [mx.uint64], blocks=(1,), threads=_BATCH)[0] for batch in batches]
     mx.eval(found)

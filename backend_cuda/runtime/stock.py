@@ -5,6 +5,7 @@ from typing import Any
 import mlx.core as mx
 
 compile = mx.compile
+conv1d = mx.conv1d
 dequantize = mx.dequantize
 eval = mx.eval
 gather_mm = mx.gather_mm

@@ -9,7 +9,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from backend_cuda.runtime import backend, device
+from backend_cuda.runtime import backend, device, pacing
 from backend_cuda.runtime.counters import count
 from backend_cuda.runtime.probe import Gpu
 from backend_cuda.runtime.tracing import transforming
@@ -281,4 +281,5 @@ def call_model(call: Callable[..., Any], model: Any, args: tuple[Any, ...], kwar
         count("step", f"declined: a batch of more than {LARGEST_BATCH}")
     if steps := vars(model).get(_ATTRIBUTE):
         steps.check((model,))
-    return call(model, *args, **kwargs)
+    with pacing.paced(tokens.size if cached and isinstance(tokens, mx.array) else 0):
+        return call(model, *args, **kwargs)

@@ -19,6 +19,12 @@ def _gather_mm(original: Function) -> Function:
     return adapters.gather_mm if adapters.NEEDED else original
 
 
+def _with_number_on_gpu(original: Function) -> Function:
+    from backend_cuda.ops.numbers import with_number_on_gpu
+
+    return with_number_on_gpu(original)
+
+
 def _gated_delta_update(original: Function) -> Function:
     import mlx.core as mx
 
@@ -72,7 +78,9 @@ PATCHES = [
     Patch("mlx.core", "take_along_axis", replacement("backend_cuda.ops.indexing:take_along_axis")),
     Patch("mlx.core", "fast.rope", replacement("backend_cuda.ops.rope:rope")),
     Patch("mlx.core", "fast.gated_delta_update", _gated_delta_update, optional=True),
-    Patch("mlx.core", "compile", replacement("backend_cuda.ops.shapeless:compile")),
+    Patch("mlx.core", "compile", replacement("backend_cuda.step.pointwise:compile")),
+    Patch("mlx.core", "conv1d", replacement("backend_cuda.ops.depthwise:conv1d")),
+    *(Patch("mlx.core", f"array.__{name}__", _with_number_on_gpu) for name in ("mul", "rmul", "add", "radd")),
     Patch(_LAUNCHER, "RemoteProcess.__init__", _start_rank),
     Patch(_LAUNCHER, "launch_mpi", _launch_mpi),
 ]

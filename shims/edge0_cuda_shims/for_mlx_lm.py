@@ -1,13 +1,16 @@
-"""What is replaced in mlx-lm: the loops that it runs only because Metal is absent."""
+"""What is replaced in mlx-lm: the loop that it runs because Metal is absent, and a sort that only Metal needs."""
 
+import threading
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
 from edge0_cuda_shims.patch import Patch
 
+Function = Callable[..., Any]
 
-def _gated_delta_ops(original: Callable[..., Any]) -> Callable[..., Any]:
+
+def _gated_delta_ops(original: Function) -> Function:
     import mlx.core as mx
     import mlx_lm._version
 
@@ -24,4 +27,45 @@ def _gated_delta_ops(original: Callable[..., Any]) -> Callable[..., Any]:
     return gated_delta_ops
 
 
-PATCHES = [Patch("mlx_lm.models.gated_delta", "gated_delta_ops", _gated_delta_ops)]
+class _Experts(threading.local):
+    group_themselves = False
+
+
+_experts = _Experts()
+
+
+def _switch_glu(original: Function) -> Function:
+    """Our ``gather_qmm`` groups rows by expert as it reads them, so sorting them first would only copy them twice."""
+    from backend_cuda.runtime import device
+    from backend_cuda.runtime.tracing import transforming
+
+    @wraps(original)
+    def __call__(self: Any, x: Any, indices: Any) -> Any:
+        quantized = original.__globals__["QuantizedSwitchLinear"]
+        ours = indices.size >= 64 and all(
+            type(self[name]) is quantized for name in ("gate_proj", "up_proj", "down_proj")
+        )
+        _experts.group_themselves = bool(ours and device.target() and not transforming())
+        try:
+            return original(self, x, indices)
+        finally:
+            _experts.group_themselves = False
+
+    return __call__
+
+
+def _gather_sort(original: Function) -> Function:
+    return lambda x, indices: (x, indices, None) if _experts.group_themselves else original(x, indices)
+
+
+def _scatter_unsort(original: Function) -> Function:
+    return lambda x, order, shape=None: x if order is None else original(x, order, shape)
+
+
+_SWITCH = "mlx_lm.models.switch_layers"
+PATCHES = [
+    Patch("mlx_lm.models.gated_delta", "gated_delta_ops", _gated_delta_ops),
+    Patch(_SWITCH, "SwitchGLU.__call__", _switch_glu),
+    Patch(_SWITCH, "_gather_sort", _gather_sort),
+    Patch(_SWITCH, "_scatter_unsort", _scatter_unsort),
+]

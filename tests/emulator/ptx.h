@@ -7,6 +7,7 @@ inline u16 float_to_bf16(float value) {
   const u32 bits = __float_as_uint(value);
   return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
+inline float round_to_bf16(float value) { return __uint_as_float(u32(float_to_bf16(value)) << 16); }
 
 inline u32 and_or(u32 a, u32 mask, u32 b) { return (a & mask) | b; }
 

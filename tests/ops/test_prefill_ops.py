@@ -1,12 +1,17 @@
-"""Indexing and RoPE equal stock MLX on the CPU."""
+"""The ops around the products of a long prompt equal stock MLX on the CPU."""
+
+from unittest import mock
 
 import mlx.core as mx
 import numpy as np
 import pytest
+import tiny_models
+from mlx_lm.models.cache import make_prompt_cache
 from oracle import assert_accurate, exact, normal
 
 import backend_cuda
-from backend_cuda.runtime import stock
+from backend_cuda.ops import numbers
+from backend_cuda.runtime import device, pacing, stock
 
 
 @pytest.mark.parametrize(
@@ -50,3 +55,30 @@ def test_rope(kernels, dims, traditional, base, dtype):
     expected = exact(stock.rope(x.astype(mx.float32), dims, **options, stream=mx.cpu))
     assert_accurate(mx.fast.rope(x, dims, **options), expected, dtype)
     assert backend_cuda.stats()["kernels"] == {"rope": 1}
+
+
+@pytest.mark.parametrize(("shape", "taps", "dtype"), [((2, 37, 300), 4, mx.bfloat16), ((1, 3, 5), 3, mx.float32)])
+def test_depthwise_convolution(kernels, shape, taps, dtype):
+    x, w = normal(shape, dtype), normal((shape[2], taps, 1), dtype, seed=2)
+    windows = np.lib.stride_tricks.sliding_window_view(exact(x), taps, 1)
+    assert_accurate(mx.conv1d(x, w, groups=shape[2]), (windows * exact(w)[..., 0]).sum(-1), dtype)
+    assert backend_cuda.stats()["kernels"] == {"depthwise": 1}
+
+
+@pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float16, mx.float32])
+def test_a_number_on_the_gpu_rounds_as_mlx_s_does(kernels, dtype):
+    x = normal((numbers.LARGE,), dtype)
+    np.testing.assert_array_equal(exact(0.3 * x + 1e-3), exact(mx.add(mx.multiply(0.3, x), 1e-3)))
+    assert (x * 0.3).dtype == dtype and numbers._on_gpu.cache_info().hits
+
+
+def test_a_long_prompt_is_paced_and_unsorted_with_the_same_result(kernels, monkeypatch):
+    monkeypatch.setattr(pacing, "SHORTEST_PROMPT", 40)
+    model, tokens = tiny_models.build("qwen3_moe"), tiny_models.tokens(1, 40)
+    with mock.patch.object(device, "target", return_value=None), mx.stream(mx.cpu):
+        expected = exact(model(tokens))
+    with mock.patch.object(mx, "async_eval", wraps=mx.async_eval) as submit:
+        out = model(tokens, cache=make_prompt_cache(model))
+    np.testing.assert_allclose(exact(out), expected, atol=1e-3)
+    assert any(call.args[0].ndim > 2 for call in submit.call_args_list)
+    assert backend_cuda.stats()["kernels"]["rows"] == 3 + len(model.layers)  # The embedding, and each router's scores.

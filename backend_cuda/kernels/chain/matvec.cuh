@@ -3,8 +3,9 @@
 #include "chain/phase.cuh"
 #include "matvec.cuh"
 
-template <class F, class H, int K, int COLUMNS, int ROWS, int DEPTH, int STAGES> struct Product {
-  using Share = Matvec<F, H, K, COLUMNS, ROWS, DEPTH, STAGES>;
+template <class Share> struct Product {
+  using F = typename Share::Format;
+  using H = typename Share::Half;
   typename Share::Rings rings;
   u64 codes, scales, biases;
   int rows;
@@ -12,7 +13,7 @@ template <class F, class H, int K, int COLUMNS, int ROWS, int DEPTH, int STAGES>
 
   static DEVICE Weights<F> weights(u64 codes, u64 scales, u64 biases) {
     using Scale = const typename F::Scale;
-    return {global_pointer<const u32>(codes), global_pointer<Scale>(scales), global_pointer<Scale>(biases), K};
+    return {global_pointer<const u32>(codes), global_pointer<Scale>(scales), global_pointer<Scale>(biases), Share::WIDTH};
   }
 
   // The addresses are of the whole stack, in which the block's rows begin at `first`.
@@ -24,11 +25,11 @@ template <class F, class H, int K, int COLUMNS, int ROWS, int DEPTH, int STAGES>
     if (threadIdx.x == 0) own.codes = codes, own.scales = scales, own.biases = biases, own.rows = rows, own.log2_ways = log2_ways;
   }
 
-  // x is at `address` in shared memory if STAGED, else in global memory.
+  // x is at `address`: if STAGED, in shared memory and paired as the codes are, else in global memory.
   template <int PITCH, bool STAGED> static __device__ __noinline__ void multiply(u32 at, u64 address, u32 sums) {
     Product& own = *local<Product>(at);
     const H* x = STAGED ? local<const H>(address) : global_pointer<const H>(address);
     const Share share{weights(own.codes, own.scales, own.biases), own.rows, own.log2_ways};
-    share.template multiply<PITCH>(own.rings, x, COLUMNS, local<Sums<COLUMNS, ROWS>>(sums));
+    share.template multiply<PITCH, STAGED>(own.rings, x, Share::ALL_COLUMNS, local<typename Share::Results>(sums));
   }
 };

@@ -9,9 +9,9 @@ from backend_cuda.runtime.launch import C_TYPES, ceil_div
 from backend_cuda.runtime.probe import Gpu
 from backend_cuda.step.chain.body import WARPS, Body
 from backend_cuda.step.chain.index import ZERO, Index, Place, flatten, variable
-from backend_cuda.step.chain.spelling import literal
 from backend_cuda.step.chain.values import Values
 from backend_cuda.step.graph import Node, Unsupported
+from backend_cuda.step.spelling import literal
 
 _MOST_SPANS = 64
 

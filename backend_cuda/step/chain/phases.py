@@ -10,12 +10,12 @@ from backend_cuda.runtime.launch import C_TYPES, ceil_div
 from backend_cuda.runtime.probe import Gpu
 from backend_cuda.step.chain import attention, index
 from backend_cuda.step.chain.body import THREADS, WARPS, Body
-from backend_cuda.step.chain.index import ZERO, Place, flatten, variable
+from backend_cuda.step.chain.index import ZERO, Index, Place, flatten, variable
 from backend_cuda.step.chain.schedule import STAGED_BYTES, reduced_length, size
-from backend_cuda.step.chain.spelling import converted
 from backend_cuda.step.chain.tiles import lanes_for, width_for
 from backend_cuda.step.chain.values import Values, replaced
 from backend_cuda.step.graph import Node, Unsupported
+from backend_cuda.step.spelling import converted
 
 RESIDENT = 2
 """Blocks on each multiprocessor."""
@@ -119,19 +119,28 @@ def _fill(body: Body, values: Values, root: Node) -> None:
             body.store(values.pointer(root, False), "u32", place[0], [f"{values.at(tickets, place)} & ~MISSED"])
 
 
+def _paired_apart(at: Index) -> Index:
+    """Return which activation goes to place ``at``. See ``Pairing`` in ``kernels/formats.cuh``."""
+    unit, within = divmod(at, 8)
+    pair, half = divmod(within, 2)
+    return unit * 8 + half * 4 + pair
+
+
 def _matvec(body: Body, values: Values, root: Node, gpu: Gpu, share: int) -> None:
     x, matrices, *packed = root.inputs
     (items, columns, k), (_, tokens, n), format = x.shape, root.shape, root.attrs["format"]
     plan, half = planner.share_rows(format, n, k, columns, share // items), C_TYPES[x.dtype]
     item, part = body.spread([items, ceil_div(n, plan.block_rows)])
     first, sums = part * plan.block_rows, body.reserve(planner.shared_bytes(plan, format))
+    pairing = planner.pairing(format, x.dtype, root.dtype)
 
     is_staged = columns * k * x.dtype.size <= STAGED_BYTES
     pitch, staging = ceil_div(k, 64) * 64 + 32 if is_staged else k, []  # Two columns then lie in different banks.
     if is_staged:
         staged = body.reserve(2 * columns * pitch)
         with body.step() as step, body.loop((columns, k), width_for(columns * k, k)) as places:
-            activations = [values.at(x, (item, *at)) for at in places]
+            order = _paired_apart if pairing != "NEIGHBOURS" else lambda at: at
+            activations = [values.at(x, (item, column, order(at))) for column, at in places]
             body.store(f"local<{half}>({staged})", half, flatten(places[0], (columns, pitch)), activations)
         staging.append(step)
     while not (is_staged or body.schedule.is_read(x, body.phase)):
@@ -142,7 +151,8 @@ def _matvec(body: Body, values: Values, root: Node, gpu: Gpu, share: int) -> Non
         matrix = values.at(matrices, (item,))
         room = gpu.shared_bytes // RESIDENT - body.shared_bytes - _SPARE_BYTES
         stages = planner.with_stages(replace(plan, tiles=0), format, room).stages
-        kind = f"Product<{format}, {half}, {k}, {columns}, {plan.rows}, {plan.depth}, {stages}>"
+        sizes = f"{k}, {columns}, {plan.rows}, {plan.depth}, {stages}"
+        kind = f"Product<Matvec<{format}, {half}, {sizes}, {pairing}, {n % plan.rows == 0:d}>>"
         own_bytes = WARPS * stages * planner.slab_bytes(format, plan.rows, plan.depth) + 32
         shared = body.reserve(own_bytes)
         body.emit(

@@ -10,12 +10,12 @@ from math import gcd, prod
 from typing import NamedTuple
 
 from backend_cuda.runtime.launch import C_TYPES, ceil_div
-from backend_cuda.step.chain import spelling
+from backend_cuda.step import spelling
 from backend_cuda.step.chain.body import THREADS, Body, Step
 from backend_cuda.step.chain.index import ZERO, Index, Place, flatten, unflatten, variable
 from backend_cuda.step.chain.schedule import reduced_length
-from backend_cuda.step.chain.spelling import held, held_size
 from backend_cuda.step.graph import Node, Unsupported
+from backend_cuda.step.spelling import held, held_size
 
 
 class Box(NamedTuple):

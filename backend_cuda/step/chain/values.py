@@ -3,16 +3,15 @@
 from collections.abc import Callable
 from math import gcd
 
-import mlx.core as mx
-
 from backend_cuda.runtime.launch import C_TYPES
-from backend_cuda.step.chain import index, spelling
+from backend_cuda.step import spelling
+from backend_cuda.step.chain import index
 from backend_cuda.step.chain.body import Body
 from backend_cuda.step.chain.index import ZERO, Index, Place, flatten, variable
 from backend_cuda.step.chain.schedule import reduced_length, size
-from backend_cuda.step.chain.spelling import converted, held
 from backend_cuda.step.chain.tiles import Tiles, read
 from backend_cuda.step.graph import Node, Unsupported
+from backend_cuda.step.spelling import converted, held
 
 _PREFETCHED_BYTES = 2 << 20
 _MOST_UPDATES = 128
@@ -79,7 +78,7 @@ class Values:
         return self._let(node, f"argument({self.body.argument('integer', node)})")
 
     def _scalar(self, node: Node, place: Place) -> str:
-        return spelling.literal(mx.array(node.attrs["value"], node.dtype).item(), node.dtype)
+        return spelling.scalar(node.attrs["value"], node.dtype)
 
     def _iota(self, node: Node, place: Place) -> str:
         return f"int({place[0]})"

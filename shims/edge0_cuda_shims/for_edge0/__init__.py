@@ -41,6 +41,7 @@ def _never_waiting(core: Any) -> Any:
 def _forward(original: Function) -> Function:
     import mlx.core as mx
 
+    from backend_cuda.runtime.pacing import paced
     from edge0_cuda_shims.for_edge0.decoder import ATTRIBUTE, Decoder
 
     @wraps(original)
@@ -51,7 +52,8 @@ def _forward(original: Function) -> Function:
         if len(ids) == 1 and not self._prefill_active:
             return decoder(ids[0])
         decoder.hand_back()
-        mx.eval(logits := original(self, ids, intra_stage))
+        with paced(len(ids)):
+            mx.eval(logits := original(self, ids, intra_stage))
         return logits
 
     return forward

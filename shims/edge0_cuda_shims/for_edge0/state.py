@@ -63,7 +63,7 @@ def put(places: Sequence[Place], packed: Packed) -> None:
         if leaf is None:
             return None
         stack, row = map(int, leaf.split())
-        return stacks[stack][row]
+        return stacks[stack][row : row + 1].squeeze(0)  # For [row], MLX would compile a gather.
 
     for (holder, name), value in zip(places, tree_map(unstack, literal_eval(layout)), strict=True):
         setattr(holder, name, value)

@@ -53,7 +53,8 @@ def held_size(dtype: mx.Dtype) -> int:
 
 def converted(text: str, dtype: mx.Dtype) -> str:
     """Round or truncate a value to ``dtype``."""
-    return f"float({C_TYPES[dtype]}(float({text})))" if dtype in FLOATS[1:] else f"{held(dtype)}({text})"
+    rounding = {mx.bfloat16: "round_to_bf16({})", mx.float16: "float(f16(float({})))"}
+    return rounding[dtype].format(text) if dtype in rounding else f"{held(dtype)}({text})"
 
 
 def literal(value: float, dtype: mx.Dtype) -> str:
@@ -61,6 +62,11 @@ def literal(value: float, dtype: mx.Dtype) -> str:
         [bits] = struct.unpack("I", struct.pack("f", value))
         return f"__uint_as_float({bits:#x}u)"
     return f"{held(dtype)}({int(value) % 2**64}ull)"
+
+
+def scalar(value: float, dtype: mx.Dtype) -> str:
+    """Return a literal, rounded as MLX rounds it."""
+    return literal(mx.array(value, dtype).item(), dtype)
 
 
 def identity(kind: str, dtype: mx.Dtype) -> str:

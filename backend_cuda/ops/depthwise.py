@@ -1,0 +1,41 @@
+"""The short depthwise ``mx.conv1d`` of recurrent layers, which cuDNN runs twenty times below memory speed."""
+
+from typing import Any
+
+import mlx.core as mx
+
+from backend_cuda.ops.formats import FLOATS
+from backend_cuda.runtime import device, stock
+from backend_cuda.runtime.device import Stream
+from backend_cuda.runtime.launch import ceil_div, kernel
+from backend_cuda.runtime.tracing import transforming
+
+_THREADS, _STEPS, _MOST_TAPS = 256, 16, 16
+
+
+def conv1d(
+    input: mx.array,
+    weight: mx.array,
+    /,
+    stride: int = 1,
+    padding: int = 0,
+    dilation: int = 1,
+    groups: int = 1,
+    *,
+    stream: Stream = None,
+) -> Any:
+    """Convolve as ``mx.conv1d`` does."""
+    out = stock.conv1d(input, weight, stride, padding, dilation, groups, stream=stream)  # Unevaluated, it checks.
+    (batch, length, channels), taps, gpu = input.shape, weight.shape[1], device.target(stream)
+    plain = (stride, padding, dilation, groups, len(weight)) == (1, 0, 1, channels, channels) and taps <= _MOST_TAPS
+    if not (gpu and plain and out.size and out.dtype in FLOATS and batch < 2**16) or transforming():
+        return out
+    return kernel("depthwise", gpu, X=out.dtype, TAPS=taps, STEPS=_STEPS, THREADS=_THREADS)(
+        [each.astype(out.dtype, stream=stream) for each in (input, weight)],
+        [out.shape],
+        [out.dtype],
+        [length, channels],
+        blocks=(ceil_div(out.shape[1], _STEPS), ceil_div(channels, _THREADS), batch),
+        threads=_THREADS,
+        stream=stream,
+    )[0]

@@ -1,0 +1,37 @@
+"""Arithmetic between a large array and a Python number.
+
+MLX keeps the number in the host's memory, and every block of the kernel then fetches it across the bus.
+"""
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import mlx.core as mx
+
+from backend_cuda.ops.formats import FLOATS
+from backend_cuda.runtime import device
+from backend_cuda.runtime.tracing import transforming
+
+LARGE = 1 << 19
+_size = mx.array.size.__get__  # While a step is traced, the attribute may refuse.
+
+Operator = Callable[[mx.array, Any], mx.array]
+
+
+def with_number_on_gpu(operator: Operator) -> Operator:
+    """Wrap a commutative operator of ``mx.array``."""
+
+    def method(self: mx.array, other: Any) -> mx.array:
+        suits = type(other) is float and other and _size(self) >= LARGE and self.dtype in FLOATS
+        if suits and device.target() and not transforming():
+            other = _on_gpu(other, self.dtype, device.index())
+        return operator(self, other)
+
+    return method
+
+
+@lru_cache(256)
+def _on_gpu(value: float, dtype: mx.Dtype, _device: int) -> mx.array:
+    mx.async_eval(number := mx.full(16, mx.array(value, dtype))[:1].squeeze())
+    return number

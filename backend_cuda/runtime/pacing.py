@@ -1,0 +1,44 @@
+"""Keep the GPU busy while Python is still building a long prompt's graph, and never far behind it."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import mlx.core as mx
+
+from backend_cuda.runtime import device
+from backend_cuda.runtime.tracing import transforming
+
+SHORTEST_PROMPT = 256
+_PRODUCTS = 12  # Between one submission and the next: about a layer.
+
+
+class _Pace(threading.local):
+    submitted: list[mx.array] | None = None
+    products = 0
+
+
+_pace = _Pace()
+
+
+@contextmanager
+def paced(tokens: int) -> Iterator[None]:
+    """Submit a model's work as it is built, if the prompt is long. Elsewhere, ops stay lazy."""
+    before, _pace.products = _pace.submitted, 0
+    _pace.submitted = [] if tokens >= SHORTEST_PROMPT and device.target() else None
+    try:
+        yield
+    finally:
+        _pace.submitted = before
+
+
+def reached(x: mx.array) -> None:
+    """Note that a product is about to read ``x``."""
+    if (submitted := _pace.submitted) is None:
+        return
+    _pace.products += 1
+    if _pace.products % _PRODUCTS == 1 and not transforming():
+        mx.async_eval(x)
+        submitted.append(x)
+        if len(submitted) > 2:  # Queued work keeps its buffers.
+            mx.eval(submitted.pop(0))

@@ -1,0 +1,126 @@
+"""The activations that MLX and mlx-lm define with ``mx.compile(shapeless=True)``, as small generated kernels.
+
+MLX takes seconds to compile each, which would be most of the wait for a first token.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache, wraps
+from math import gcd, prod
+from typing import Any
+
+import mlx.core as mx
+
+from backend_cuda.ops import shapeless as any_shape
+from backend_cuda.ops.layout import select
+from backend_cuda.runtime import device
+from backend_cuda.runtime.launch import C_TYPES, Kernel, ceil_div
+from backend_cuda.runtime.probe import Gpu
+from backend_cuda.runtime.tracing import transforming
+from backend_cuda.step import spelling
+from backend_cuda.step.graph import Node, Unsupported, walk
+
+_LIBRARIES = ("mlx.nn.", "mlx_lm.models.")
+_CONSTANTS = (bool, int, float, type(None))
+_THREADS = 256
+
+
+def compile(fun: Callable[..., Any], inputs: Any = None, outputs: Any = None, shapeless: bool = False) -> Any:
+    """Compile ``fun`` as ``mx.compile`` does."""
+    by_mlx = any_shape.compile(fun, inputs, outputs, shapeless)
+    if not (shapeless and inputs is outputs is None and getattr(fun, "__module__", "").startswith(_LIBRARIES)):
+        return by_mlx
+    graphs: dict[Any, Node | None] = {}
+
+    @wraps(fun)
+    def compiled(*args: Any, **kwargs: Any) -> Any:
+        values, gpu = (*args, *kwargs.values()), device.target()
+        arrays = [each for each in values if not isinstance(each, _CONSTANTS)]
+        if not gpu or any(type(each) is not mx.array for each in arrays) or transforming():
+            return by_mlx(*args, **kwargs)
+        key = (*kwargs, *((x.dtype, *(n == 1 for n in x.shape)) if type(x) is mx.array else repr(x) for x in values))
+        if key not in graphs:
+            graphs[key] = _trace(fun, args, kwargs, arrays)
+        out = (graph := graphs[key]) and _launch(graph, arrays, gpu)
+        return by_mlx(*args, **kwargs) if out is None else out
+
+    return compiled
+
+
+def _trace(fun: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], arrays: list[mx.array]) -> Node | None:
+    """Return the function's graph, if it gives one array, and each element comes from that element of each input."""
+    from backend_cuda.step.trace import trace
+
+    def traced(inputs: list[mx.array], _integers: Any) -> list[mx.array]:
+        fresh = iter(inputs)
+        values = [next(fresh) if type(each) is mx.array else each for each in (*args, *kwargs.values())]
+        result = fun(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
+        if type(result) is not mx.array:
+            raise Unsupported("several results")
+        return [result]
+
+    def is_pointwise(node: Node) -> bool:
+        only_adds_axes = node.op == "reshape" and node.shape[-len(node.inputs[0].shape) :] == node.inputs[0].shape
+        return only_adds_axes or node.op in ("input", "scalar", "map", "cast", "broadcast")
+
+    try:
+        [graph] = trace(traced, arrays)
+    except Unsupported:
+        return None
+    fits = all(map(is_pointwise, walk([graph]))) and (slots := _slots(graph))
+    return graph if fits and graph.shape == mx.broadcast_shapes(*(arrays[slot].shape for slot in slots)) else None
+
+
+@cache
+def _slots(graph: Node) -> list[int]:
+    return [node.attrs["slot"] for node in walk([graph]) if node.op == "input"]
+
+
+def _launch(graph: Node, arrays: list[mx.array], gpu: Gpu) -> mx.array | None:
+    arrays = [arrays[slot] for slot in _slots(graph)]
+    shape = mx.broadcast_shapes(*(x.shape for x in arrays))
+    size, selectors = prod(shape), [select(x.shape, shape, False) for x in arrays]
+    if not (0 < size < 2**31 and all(each.repeat for each in selectors)):
+        return None
+    width = 8 if gcd(size, 8) == 8 else 1
+    return _kernel(graph, tuple(x.size == size for x in arrays), width, gpu)(
+        arrays,
+        [shape],
+        [graph.dtype],
+        [*(n for each in selectors for n in (each.repeat, each.count)), size],
+        blocks=(ceil_div(size, width * _THREADS),),
+        threads=_THREADS,
+    )[0]
+
+
+@cache
+def _kernel(graph: Node, whole: tuple[bool, ...], width: int, gpu: Gpu) -> Kernel:
+    nodes = walk([graph])
+    names, inputs = {node: f"v{i}" for i, node in enumerate(nodes)}, [node for node in nodes if node.op == "input"]
+
+    def text(node: Node) -> str:
+        operands = [names[each] for each in node.inputs]
+        if node.op == "input":
+            return f"in{inputs.index(node)}.at[i]"
+        if node.op == "scalar":
+            return spelling.scalar(node.attrs["value"], node.dtype)
+        if node.op == "map":
+            return spelling.elementwise(node.attrs["name"], operands, node.dtype)
+        return spelling.converted(operands[0], node.dtype) if node.op == "cast" else operands[0]
+
+    numbers, vector = range(len(inputs)), f"Vector<{C_TYPES[graph.dtype]}, {width}>"
+    lines = [
+        '#include "chain/pointwise.cuh"\nextern "C" __global__ void KERNEL(',
+        *(f"const {C_TYPES[node.dtype]}* x{i}," for i, node in enumerate(inputs)),
+        f"{vector}* out,",
+        *(f"int repeat{i}, int count{i}," for i in numbers),
+        f"int size) {{\nconst u32 first = (blockIdx.x * {_THREADS} + threadIdx.x) * {width};",
+        "if (first >= size) return;",
+        *(
+            f"const auto in{i} = read_operand<{width}, {whole[i]:d}>(x{i}, first, repeat{i}, count{i});"
+            for i in numbers
+        ),
+        f"{vector} results;\nUNROLL for (int i = 0; i < {width}; ++i) {{",
+        *(f"const {spelling.held(node.dtype)} {names[node]} = {text(node)};" for node in nodes),
+        f"results.at[i] = {names[graph]};\n}}\nout[first / {width}] = results;\n}}",
+    ]
+    return Kernel("pointwise", "\n".join(lines), gpu)

@@ -1,0 +1,44 @@
+"""mlx-lm's shapeless activations as generated kernels."""
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from oracle import exact, normal
+
+import backend_cuda
+
+
+def as_library(function):
+    function.__module__ = "mlx_lm.models.example"
+    return mx.compile(function, shapeless=True)
+
+
+def gated(x, gate, scale, limit=7.0):
+    return (mx.clip(x, -limit, limit) + 1) * mx.sigmoid(gate.astype(mx.float32) * scale)
+
+
+@pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float32])
+def test_any_shape_and_broadcast(kernels, dtype):
+    compiled = as_library(lambda *args, **kwargs: gated(*args, **kwargs))
+    for shapes in [((3, 700, 8), (3, 700, 8), (8,)), ((2, 5, 3), (2, 5, 3), (3,)), ((4, 6), (4, 1), ())]:
+        x, gate, scale = (normal((1 + np.prod(each, dtype=int),), dtype)[1:].reshape(each) for each in shapes)
+        with mx.stream(mx.cpu):
+            expected = gated(x, gate, scale, limit=0.5)
+        out = compiled(x, gate, scale, limit=0.5)
+        assert out.dtype == expected.dtype
+        np.testing.assert_allclose(exact(out), exact(expected), rtol=1e-5)
+    assert backend_cuda.stats()["kernels"] == {"pointwise": 3}
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: x - x.max(), lambda x: x.T + 1, lambda x: mx.zeros_like(x), lambda x: x + normal((4,)), lambda x: [-x]],
+)
+def test_other_functions_are_left_to_mlx(kernels, function):
+    x = normal((4, 4))
+    mx.disable_compile()  # MLX's own compiler is slow, and not what is tested.
+    try:
+        assert repr(as_library(function)(x)) == repr(function(x))
+    finally:
+        mx.enable_compile()
+    assert not backend_cuda.stats()["kernels"]
