@@ -10,7 +10,7 @@ import mlx.core as mx
 
 from backend_cuda.experts import budget, streamed
 from backend_cuda.experts.files import CheckpointError, Span
-from backend_cuda.experts.store import MOST_PARTS, Part, Store
+from backend_cuda.experts.store import Part, Store
 from backend_cuda.runtime import device
 
 Layer = Sequence[Sequence[mx.array]]
@@ -20,8 +20,7 @@ LEAST_SLOTS = 32
 
 
 def can_stream(layer: Layer) -> bool:
-    parts = list(chain(*layer))
-    return len(parts) <= MOST_PARTS and all(x.ndim == 3 and x.nbytes % (16 * len(layer[0][0])) == 0 for x in parts)
+    return all(x.ndim == 3 and len(x) == len(layer[0][0]) and x.nbytes % (16 * len(x)) == 0 for x in chain(*layer))
 
 
 def place(layers: Sequence[Layer], dense: int, locate: Callable[[mx.array], Sequence[Span]]) -> None:
@@ -36,16 +35,17 @@ def place(layers: Sequence[Layer], dense: int, locate: Callable[[mx.array], Sequ
     expert_bytes = {kind: size // kind[0][0][0] for kind, size in zip(kinds, sizes, strict=True)}
     least = LEAST_SLOTS * sum(expert_bytes.values())
     resident, pool, host = budget.divide(room, dense, sizes, least)
-    limit, before = mx.get_active_memory() + room.gpu - pool - host * room.shared, None
+    weights, before = dense + sum(sizes[:resident]), None
     if device.target() and (resident < len(layers) or budget.cap(budget.GPU_CAP)):
-        before = mx.set_memory_limit(limit)  # Past it, MLX empties its cache and lets queued work finish.
+        # Past its limit, MLX empties its cache and lets queued work finish. It overshoots, so it gets half the room.
+        before = mx.set_memory_limit(mx.get_active_memory() + (weights + room.gpu - pool - host * room.shared) // 2)
     if resident == len(layers):
         return
     alike, streaming = defaultdict(list), sum(sizes[resident:])
     for kind, layer in zip(kinds[resident:], layers[resident:], strict=True):
         alike[kind].append(layer)
     print(
-        f"edge0-cuda: {(dense + sum(sizes[:resident])) / 1e9:.1f} GB stay on the GPU."
+        f"edge0-cuda: {weights / 1e9:.1f} GB stay on the GPU."
         f" {streaming / 1e9:.1f} GB of experts stream: {pool / 1e9:.1f} GB cached on the GPU,"
         f" {host / 1e9:.1f} GB in RAM and {(streaming - host) / 1e9:.1f} GB on disk.",
         file=sys.stderr,

@@ -16,8 +16,8 @@ from backend_cuda.ops.rows import copy_rows
 from backend_cuda.runtime import counters, device, memory
 from backend_cuda.runtime.launch import Shape, ceil_div, kernel
 
-MOST_PARTS, MOST_FETCHED = 9, 128
-"""Limits of ``kernels/experts.cuh``."""
+MOST_FETCHED = 128
+"""Half the ``WINDOW`` of ``kernels/experts.cuh``."""
 COPYING_BLOCKS = 32
 """Enough to fill the bus, and few enough to leave the GPU to other work."""
 
@@ -73,9 +73,8 @@ class Store:
         self._memory = memory.OnGpu(head + slots * self._expert_bytes, zeroed=head)
         self.pool = [self._memory.address + head + slots * start for start in starts[:-1]]
         """The address of each part's stack."""
-        rows = zip(self.pool, self.host.parts, starts, sizes, strict=False)
-        parts = [word for at, host, start, size in rows for word in (at, host.ctypes.data, start // 16, size // 16)]
-        parts += [0, 0, self._expert_bytes // 16, 0] * (MOST_PARTS + 1 - len(sizes))
+        rows = zip(self.pool, self.host.parts, sizes, strict=True)
+        parts = [len(sizes), *(word for at, host, size in rows for word in (at, host.ctypes.data, size // 16))]
         shared = [*(self._memory.address + at for at in tables[:-1]), self.host.homes.ctypes.data, slots]
         words = ([*shared, i * self.experts, self.experts, *parts] for i in range(len(layers)))
         self.layers = [copy_rows(mx.array(np.array(each, np.uint64)), self._gpu) for each in words]

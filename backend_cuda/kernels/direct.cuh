@@ -25,7 +25,7 @@ template <class F, class Tile, int ROWS, bool WHOLE> struct Direct {
       if (ROWS * PIECES % 32 && at.row >= ROWS) break;
       const void* from = row_address(w.codes, row * K_PIECES + piece + at.varying + at.fixed, 4 * Tile::WORDS);
       const bool valid = (WHOLE || at.row < rows) && (!Tile::RAGGED || piece + at.column < K_PIECES);
-      stream_async<Tile::WORDS>(&shared.codes[at.slot][Tile::WORDS * at.column], from, valid);
+      stream_async<Tile::WORDS>(&shared.codes[at.slot][Tile::permuted(at.slot, Tile::WORDS * at.column)], from, valid);
     }
     UNROLL for (int i = 0; i < SCALE_LOADS * (1 + F::BIASED); ++i) {
       const auto at = Tile::template place<SHARES>(i % SCALE_LOADS, K_SHARES, 0);

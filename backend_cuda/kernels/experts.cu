@@ -7,11 +7,11 @@ extern "C" __global__ void KERNEL(const Layer* __restrict__ layer, const u32* nu
   if constexpr (STAGE == 1) fill_slots(*layer, numbers, count, blockIdx.x, gridDim.x);
   if constexpr (STAGE == 2) {
     const u64 began = nanoseconds();
-    const Layer::Part part = layer->parts[p];
+    const Layer::Part part = layer->part(p);
     const u32 key = layer->key(numbers[blockIdx.y]), slot_after = layer->slot_after[key];
-    const Words4* from = slot_after ? part.pool + (slot_after - 1) * part.size : part.host + load_fresh(layer->homes + key) * part.size;
+    const Words4* from = slot_after ? part.pool + (slot_after - 1) * part.size : part.host + layer->homes[key] * part.size;
     Words4* to = static_cast<Words4*>(out) + blockIdx.y * part.size;
-    copy_share(part.size, blockIdx.x, gridDim.x, [&](u32 word) { return from + word; }, [&](u32 word) { return to + word; });
+    for (u32 chunk = blockIdx.x; chunk * CHUNK < part.size; chunk += gridDim.x) copy_chunk(from, to, part.size, chunk);
     if (!counted || blockIdx.x || threadIdx.x) return;
     if (p == 0) atomicAdd(slot_after ? &layer->ledger->hits : &layer->ledger->misses, 1ull);
     if (blockIdx.y == count - 1) atomicAdd(&layer->ledger->stalled_nanoseconds, nanoseconds() - began);

@@ -8,20 +8,21 @@ struct Ledger {
   u32 clock, hand;
 };
 
-constexpr u32 MOST_PARTS = 9, WINDOW = 256, MISSED = 1u << 31;
+constexpr u32 WINDOW = 256, MISSED = 1u << 31, COPYING_THREADS = 256, CHUNK = 8 * COPYING_THREADS;
 
 // One layer's view of its store. An expert's key is `first` plus its number. experts/store.py writes this.
 struct Layer {
   Ledger* ledger;
   u32 *slot_after, *key_after, *used;  // By key, by slot and by slot. The first two are one more, or 0 for none.
   const u32* homes;                    // By key: the slot on the host.
-  u64 slots, first, experts;
+  u64 slots, first, experts, part_count;
   struct Part {
     Words4* pool;
     const Words4* host;
-    u64 start, size;  // In Words4. Past the last part, `start` is the size of an expert.
-  } parts[MOST_PARTS + 1];
+    u64 size;  // In Words4.
+  };
 
+  DEVICE const Part& part(u32 p) const { return reinterpret_cast<const Part*>(this + 1)[p]; }  // They follow it.
   DEVICE u32 key(u32 expert) const { return first + least(u64(expert), experts - 1); }
 };
 
@@ -58,35 +59,33 @@ DEVICE void assign_slots(const Layer& layer, const u32* experts, u32 count, u32*
   ledger.clock = now, ledger.hand = hand, ledger.hits += count - misses, ledger.misses += misses;
 }
 
-// Block `block` of `blocks` copies its share of `size` words, with several loads in flight across the bus.
-template <class From, class To> DEVICE void copy_share(u32 size, u32 block, u32 blocks, From from, To to) {
-  constexpr u32 STEPS = 4;
-  _Pragma("unroll 1") for (u32 first = block * blockDim.x * STEPS + threadIdx.x; first < size; first += blocks * blockDim.x * STEPS) {
-    Words4 words[STEPS];
-    UNROLL for (u32 i = 0; i < STEPS; ++i) {
-      if (first + i * blockDim.x < size) words[i] = load_fresh(from(first + i * blockDim.x));
-    }
-    UNROLL for (u32 i = 0; i < STEPS; ++i) {
-      if (first + i * blockDim.x < size) *to(first + i * blockDim.x) = words[i];
-    }
+// Copy one chunk of a part that has `size` words, with all its loads in flight across the bus together.
+DEVICE void copy_chunk(const Words4* from, Words4* to, u32 size, u32 chunk) {
+  constexpr u32 STEPS = CHUNK / COPYING_THREADS;
+  Words4 words[STEPS];
+  UNROLL for (u32 i = 0, at = chunk * CHUNK + threadIdx.x; i < STEPS; ++i, at += COPYING_THREADS) {
+    if (at < size) words[i] = load_once<4>(from + at);
+  }
+  UNROLL for (u32 i = 0, at = chunk * CHUNK + threadIdx.x; i < STEPS; ++i, at += COPYING_THREADS) {
+    if (at < size) to[at] = words[i];
   }
 }
 
-// Copy in the experts whose tickets say MISSED.
+// Copy in the experts whose tickets say MISSED. The blocks take the chunks of all their parts in turn.
 DEVICE void fill_slots(const Layer& layer, const u32* tickets, u32 count, u32 block, u32 blocks) {
   const u64 began = nanoseconds();
-  _Pragma("unroll 1") for (u32 i = 0, turn = block; i < count; ++i) {
+  u32 chunk = block;
+  _Pragma("unroll 1") for (u32 i = 0; i < count; ++i) {
     if (!(tickets[i] & MISSED)) continue;
-    const u32 slot = tickets[i] & ~MISSED, home = load_fresh(layer.homes + layer.key_after[slot] - 1);
-    const auto part = [&](u32 word) -> const Layer::Part& {
-      u32 found = 0;
-      UNROLL for (u32 p = 1; p < MOST_PARTS; ++p) found += word >= layer.parts[p].start;
-      return layer.parts[found];
-    };
-    const auto from = [&](u32 word) { return part(word).host + (home * part(word).size + word - part(word).start); };
-    const auto to = [&](u32 word) { return part(word).pool + (slot * part(word).size + word - part(word).start); };
-    copy_share(layer.parts[MOST_PARTS].start, turn, blocks, from, to);
-    turn = (turn + blocks / 4 + 1) % blocks;  // Uneven shares go to other blocks next time.
+    const u32 slot = tickets[i] & ~MISSED, home = layer.homes[layer.key_after[slot] - 1];
+    _Pragma("unroll 1") for (u32 p = 0; p < layer.part_count; ++p) {
+      const Layer::Part part = layer.part(p);
+      const u32 size = part.size, chunks = ceil_div(size, CHUNK);
+      for (; chunk < chunks; chunk += blocks) {
+        copy_chunk(part.host + u64(home) * size, part.pool + u64(slot) * size, size, chunk);
+      }
+      chunk -= chunks;
+    }
   }
   if (block == 0 && threadIdx.x == 0) layer.ledger->stalled_nanoseconds += nanoseconds() - began;
 }

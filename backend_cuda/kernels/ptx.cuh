@@ -90,16 +90,6 @@ template <int N> DEVICE Vector<u32, N> load_once(const void* from) {
   return v;
 }
 
-// Load what the host or another block may have changed since it was last read, past every cache that could be stale.
-DEVICE u32 load_fresh(const u32* from) { return *static_cast<const volatile u32*>(from); }
-DEVICE Words4 load_fresh(const Words4* from) {
-  Words4 v;
-  asm volatile("ld.volatile.global.v4.u32 {%0,%1,%2,%3}, [%4];"
-               : "=r"(v.at[0]), "=r"(v.at[1]), "=r"(v.at[2]), "=r"(v.at[3])
-               : "l"(from));
-  return v;
-}
-
 // base + row * pitch in one instruction. Left to itself, the compiler hoists the product into two more registers.
 DEVICE const void* row_address(const void* base, u32 row, u32 pitch) {
   asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(base) : "r"(row), "r"(pitch));
@@ -122,7 +112,7 @@ template <int WORDS> DEVICE void stream_async(void* to, const void* from, bool v
   u64 policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
 #define STREAM(level)                                                                     \
-  asm volatile("cp.async." level ".shared.global.L2::cache_hint [%0], [%1], %2, %3, %4;" \
+  asm volatile("cp.async." level ".shared.global.L2::cache_hint.L2::256B [%0], [%1], %2, %3, %4;" \
                ::"r"(address), "l"(from), "n"(4 * WORDS), "r"(size), "l"(policy))
   if constexpr (WORDS == 4) {
     STREAM("cg");
@@ -164,6 +154,15 @@ DEVICE void prefetch(const void* from, u32 bytes, u32 thread, u32 threads) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(start + at));
   }
 #endif
+}
+
+DEVICE u32 warp_max(u32 value) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("redux.sync.max.u32 %0, %0, 0xffffffff;" : "+r"(value));
+#else
+  UNROLL for (int step = 16; step; step /= 2) value = most(value, __shfl_xor_sync(ALL_LANES, value, step));
+#endif
+  return value;
 }
 
 // Counters that order blocks: what a block wrote before it adds is visible to one that has read the sum.

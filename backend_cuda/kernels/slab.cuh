@@ -16,14 +16,16 @@ template <class F, class H, int ROWS, int DEPTH, int K, bool PRECISE, Pairing PA
   static constexpr int ROW_WORDS = DEPTH * F::BITS / 32, GROUPS = most(DEPTH / F::GROUP, 1);
   // The widest load that both lengths are a multiple of. The codes must be aligned to it.
   static constexpr int WORDS = (K_WORDS | ROW_WORDS) % 4 == 0 ? 4 : (K_WORDS | ROW_WORDS) % 2 == 0 ? 2 : 1;
-  // Padded so that the lanes of one read fall in different banks.
-  static constexpr int PITCH = ceil_div(ROW_WORDS, 8) * 8 + (F::BITS == 8 ? 8 : 4);
+  // The lanes of one read must fall in different banks. Padding does that, but then an asynchronous copy fetches
+  // half of its sectors twice, so rows of 4-bit codes permute their 16-byte pieces instead.
+  static constexpr int PITCH = F::BITS == 4 ? ROW_WORDS : ceil_div(ROW_WORDS, 8) * 8 + (F::BITS == 8 ? 8 : 4);
+  static DEVICE u32 permuted(u32 slot, u32 word) { return F::BITS == 4 ? word ^ slot % 8 * ROW_WORDS / 32 * 4 : word; }
   static constexpr int LOADS = ceil_div(ROWS * ROW_WORDS / WORDS, 32), SCALE_LOADS = ceil_div(ROWS * GROUPS, 32);
   // An MMA spans two groups of 16, but their scaled codes are exact in H.
   static constexpr bool FOLDED = !PRECISE || F::GROUP < 32;
   static constexpr int CHUNKS = F::GROUP >= 64 ? 2 : 1;  // Runs of 32 codes that share one scale.
 
-  struct alignas(16) Shared {
+  struct alignas(128) Shared {
     u32 codes[ROWS][PITCH];
     Vector<u32, 2> scale_bias[GROUPS][ROWS + 2];  // Two floats, or two pairs if FOLDED.
   };
@@ -69,7 +71,7 @@ template <class F, class H, int ROWS, int DEPTH, int K, bool PRECISE, Pairing PA
     __syncwarp();
     UNROLL for (int i = 0; i < LOADS; ++i) {
       const Place at = place<ROW_WORDS / WORDS>(i, 0, 0);
-      if (at.row < ROWS) reinterpret_cast<Vector<u32, WORDS>*>(shared.codes[at.slot])[at.column] = codes[i];
+      if (at.row < ROWS) *reinterpret_cast<Vector<u32, WORDS>*>(&shared.codes[at.slot][permuted(at.slot, WORDS * at.column)]) = codes[i];
     }
     UNROLL for (int i = 0; i < SCALE_LOADS; ++i) {
       const Place at = place<GROUPS>(i, 0, 0);
@@ -94,7 +96,7 @@ template <class F, class H, int ROWS, int DEPTH, int K, bool PRECISE, Pairing PA
     template <bool IN_ORDER> DEVICE void decode(const Shared& shared, int first, int c) {
       const u32 g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
       UNROLL for (int r = 0; r < 2 * TILES; ++r) {
-        const u32* words = shared.codes[8 * r + g] + (first + c) * F::BITS;
+        const u32* words = shared.codes[8 * r + g] + permuted(g, (first + c) * F::BITS);
         u32 pairs[4];
         F::template codes<H, PAIRING>(IN_ORDER ? read_across_units<F::BITS>(words, t) : read_unit<F::BITS>(words, t), pairs);
         UNROLL for (int i = 0; i < 4; ++i) {

@@ -25,13 +25,18 @@ def with_number_on_gpu(operator: Operator) -> Operator:
     def method(self: mx.array, other: Any) -> mx.array:
         suits = type(other) is float and other and _size(self) >= LARGE and self.dtype in FLOATS
         if suits and device.target() and not transforming():
-            other = _on_gpu(other, self.dtype, device.index())
+            other = on_device(other, self.dtype)
         return operator(self, other)
 
     return method
 
 
+def on_device(value: float, dtype: mx.Dtype) -> mx.array:
+    """Return a scalar in the default device's own memory."""
+    return _stored(value, dtype, repr(mx.default_device()))
+
+
 @lru_cache(256)
-def _on_gpu(value: float, dtype: mx.Dtype, _device: int) -> mx.array:
+def _stored(value: float, dtype: mx.Dtype, _device: str) -> mx.array:
     mx.async_eval(number := mx.full(16, mx.array(value, dtype))[:1].squeeze())
     return number

@@ -8,7 +8,7 @@ from backend_cuda.ops.formats import Format
 from backend_cuda.runtime.launch import ceil_div
 from backend_cuda.runtime.probe import Gpu
 
-MOST_STAGES = 3
+MOST_STAGES = 2
 _SUMS_BYTES = 17000
 
 
@@ -74,8 +74,8 @@ def pairing(format: Format, x_dtype: mx.Dtype, out_dtype: mx.Dtype) -> str:
 
 def slab_bytes(format: Format, rows: int, depth: int) -> int:
     """Return the size of ``Slab::Shared``."""
-    pitch = ceil_div(depth * format.bits, 256) * 8 + (8 if format.bits == 8 else 4)
-    return 4 * rows * pitch + 8 * max(depth // format.group_size, 1) * (rows + 2)
+    pitch = depth // 8 if format.bits == 4 else ceil_div(depth * format.bits, 256) * 8 + (8 if format.bits == 8 else 4)
+    return ceil_div(4 * rows * pitch + 8 * max(depth // format.group_size, 1) * (rows + 2), 128) * 128
 
 
 def shared_bytes(plan: Plan, format: Format) -> int:

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
+from backend_cuda.ops.numbers import on_device
 from backend_cuda.step.graph import Unsupported
 
 SMALLEST_CAPACITY = 1024
@@ -207,7 +208,7 @@ def _copied(buffer: mx.array, clock: _Clock) -> mx.array:
     (batch, heads, rows, width), (capacity, _, keep, _) = buffer.shape, clock.track
     if clock.used == capacity:
         return mx.concatenate([buffer[:, :, :keep], buffer[:, :, rows - capacity + keep :]], axis=2)
-    unused = mx.zeros((batch, heads, capacity - clock.used, width), buffer.dtype)
+    unused = mx.broadcast_to(on_device(0.0, buffer.dtype), (batch, heads, capacity - clock.used, width))
     return mx.concatenate([buffer[:, :, : clock.used], unused], axis=2)
 
 

@@ -42,7 +42,6 @@ template <class H> void mma(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
 }
 
 template <int N> Vector<u32, N> load_once(const void* from) { return *static_cast<const Vector<u32, N>*>(from); }
-template <class T> T load_fresh(const T* from) { return *from; }
 inline const void* row_address(const void* base, u32 row, u32 pitch) { return (const u8*)base + u64(row) * pitch; }
 inline void copy_async(Words4* to, const void* from, bool valid) { *to = valid ? load_once<4>(from) : Words4{}; }
 template <int N> void stream_async(void* to, const void* from, bool valid) {
@@ -51,6 +50,12 @@ template <int N> void stream_async(void* to, const void* from, bool valid) {
 inline void close_copies() {}
 template <int> void wait_for_oldest_copies() {}
 inline void wait_for_copies() {}
+
+inline u32 warp_max(u32 value) {
+  const auto lanes = emulator::exchange(value);
+  for (int i = 0; i < 32; ++i) value = most(value, lanes(i));
+  return value;
+}
 
 inline void prefetch(const void*, u32, u32, u32) {}
 inline void add_releasing(u32* counter) { ++*counter; }

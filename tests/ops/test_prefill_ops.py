@@ -69,7 +69,7 @@ def test_depthwise_convolution(kernels, shape, taps, dtype):
 def test_a_number_on_the_gpu_rounds_as_mlx_s_does(kernels, dtype):
     x = normal((numbers.LARGE,), dtype)
     np.testing.assert_array_equal(exact(0.3 * x + 1e-3), exact(mx.add(mx.multiply(0.3, x), 1e-3)))
-    assert (x * 0.3).dtype == dtype and numbers._on_gpu.cache_info().hits
+    assert (x * 0.3).dtype == dtype and numbers._stored.cache_info().hits
 
 
 def test_a_long_prompt_is_paced_and_unsorted_with_the_same_result(kernels, monkeypatch):

@@ -74,3 +74,24 @@ template <int ROWS, int N> DEVICE void argsort_rows(const u32* keys, u32* order)
     if (part == 0 && first + threadIdx.x / SPLIT < ROWS * N) order[at - i + rank] = i;
   }
 }
+
+// The same, but only for the first END places of each row, or the last -END. A warp picks them one by one.
+template <int ROWS, int N, int END> DEVICE void argsort_ends(const u32* keys, u32* order) {
+  constexpr u32 OWN = ceil_div(N, 32);
+  const auto mirrored = [](u32 i) { return END < 0 ? i : N - 1 - i; };
+  _Pragma("unroll 1") for (u32 row = threadIdx.x / 32; row < ROWS; row += WARPS) {
+    u32 own[OWN];  // The largest is wanted next, and zero is taken.
+    UNROLL for (u32 i = 0, at = threadIdx.x % 32; i < OWN; ++i, at += 32) {
+      own[i] = at >= N ? 0 : END < 0 ? keys[row * N + at] + 1 : ~keys[row * N + mirrored(at)];
+    }
+    _Pragma("unroll 1") for (u32 place = 0; place < most(END, -END); ++place) {
+      u32 best = 0, found = 0;
+      UNROLL for (u32 i = 0; i < OWN; ++i) best = most(best, own[i]);
+      best = warp_max(best);
+      UNROLL for (u32 i = 0; i < OWN; ++i) found = own[i] == best ? 32 * i + threadIdx.x % 32 : found;
+      found = warp_max(found);
+      UNROLL for (u32 i = 0; i < OWN; ++i) own[i] = found == 32 * i + threadIdx.x % 32 ? 0 : own[i];
+      if (threadIdx.x % 32 == 0) order[row * N + mirrored(N - 1 - place)] = mirrored(found);
+    }
+  }
+}

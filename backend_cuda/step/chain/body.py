@@ -62,9 +62,10 @@ class Body:
         """Return the number of an argument, adding it if it is new."""
         return f"@({self.arguments.setdefault((kind, value), OWN_ARGUMENTS + len(self.arguments))})"
 
-    def reserve(self, size: int) -> str:
+    def reserve(self, size: int, alignment: int = 16) -> str:
         """Reserve ``size`` bytes of shared memory, and return their offset."""
-        offset, self.shared_bytes = self.shared_bytes, self.shared_bytes + ceil_div(size, 16) * 16
+        offset = ceil_div(self.shared_bytes, alignment) * alignment
+        self.shared_bytes = offset + size
         return f"@(LOCALS + {offset})"
 
     def allocate(self, c_type: str, size: int) -> str:

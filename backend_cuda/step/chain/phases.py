@@ -153,8 +153,8 @@ def _matvec(body: Body, values: Values, root: Node, gpu: Gpu, share: int) -> Non
         stages = planner.with_stages(replace(plan, tiles=0), format, room).stages
         sizes = f"{k}, {columns}, {plan.rows}, {plan.depth}, {stages}"
         kind = f"Product<Matvec<{format}, {half}, {sizes}, {pairing}, {n % plan.rows == 0:d}>>"
-        own_bytes = WARPS * stages * planner.slab_bytes(format, plan.rows, plan.depth) + 32
-        shared = body.reserve(own_bytes)
+        own_bytes = WARPS * stages * planner.slab_bytes(format, plan.rows, plan.depth) + 128
+        shared = body.reserve(own_bytes, 128)
         body.emit(
             f"static_assert(sizeof({kind}) == {own_bytes});",
             f"{kind}::start({shared}, {w}, {scales}, {(*biases, scales)[0]}, {matrix} * {n} + {first}, "

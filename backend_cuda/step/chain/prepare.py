@@ -17,6 +17,7 @@ from backend_cuda.step.builder import Builder, resized
 from backend_cuda.step.graph import Node, walk
 
 MOST_COLUMNS = 32
+_FEW_PLACES = 12
 _F16_ROOM = 2.0**14
 
 
@@ -78,10 +79,14 @@ def _slice(b: Builder, x: Node, starts: tuple[int, ...], steps: Sequence[int], s
     """Look through a concatenation, so that a convolution's newest tap is seen to be the product before it.
 
     One row of a stacked input becomes an input at an ``offset``, so that the layers which read them share their code.
+    A sort of which only one ``end`` is read stops there.
     """
     if x.op == "input" and shape == (1, *x.shape[1:]) and set(steps) == {1}:
         offset = x.attrs.get("offset", 0) + starts[0] * prod(shape) * x.dtype.size
         return b.node("input", (), shape, x.dtype, slot=x.attrs["slot"], offset=offset)
+    if x.op == "argsort" and steps[-1] == 1 and 64 < x.shape[-1] <= 512:
+        end = min(starts[-1] + shape[-1], starts[-1] - x.shape[-1], key=abs)
+        x = b.node("argsort", x.inputs, x.shape, x.dtype, end=end) if abs(end) <= _FEW_PLACES else x
     if x.op == "concatenate" and steps[axis := x.attrs["axis"]] == 1:
         start = starts[axis]
         for part in x.inputs:

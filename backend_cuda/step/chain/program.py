@@ -24,7 +24,6 @@ LINE = 128
 
 _MOST_PARAMETERS = 500  # Of 8 bytes, in the 4 KB that every driver allows.
 _SLOT = 52  # The first bit of an entry's slot.
-_WIDE_BYTES = 6 << 20  # Products smaller than this leave half the GPU free for the next phases to prefetch on.
 _HEADERS = ("chain/elements", "chain/matvec", "chain/lane_attention", "chain/tensor_attention", "delta_rule", "experts")
 
 
@@ -85,9 +84,7 @@ class Program:
         written: dict[Any, tuple[int, int, list[tuple[str, Any]]]] = {}
         shared_bytes = 0
         for phase in self.schedule.phases:
-            total = together[phase.time]
-            slots = gpu.processors * (phases.RESIDENT if total > _WIDE_BYTES else 1)
-            share = slots * weight_bytes(phase) // max(total, 1)
+            share = phases.RESIDENT * gpu.processors * weight_bytes(phase) // max(together[phase.time], 1)
             nodes, shape = self._signature(phase)
             if (shape, share) not in written:
                 body = Body(self.schedule, phase)

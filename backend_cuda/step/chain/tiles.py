@@ -101,7 +101,9 @@ class Tiles:
         def make(box: Box) -> Tile:
             keys, order = self._fill(x, box, "u32", "sort_key({})"), self._body.allocate("u32", 4 * prod(box.extents))
             with self._body.step(keys.step) as step:
-                self._body.emit(f"argsort_rows<{prod(box.extents[:-1])}, {x.shape[-1]}>({keys.pointer}, {order});")
+                sizes, end = f"{prod(box.extents[:-1])}, {x.shape[-1]}", node.attrs.get("end")
+                function = f"argsort_ends<{sizes}, {end}>" if end else f"argsort_rows<{sizes}>"
+                self._body.emit(f"{function}({keys.pointer}, {order});")
             return Tile(box, order, step)
 
         tile, offset = self._find("sort", node, place, make)

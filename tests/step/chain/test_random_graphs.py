@@ -70,6 +70,13 @@ def test_random_graph(kernels, seed):
     assert_matches(trace(random_function(seed, rows), [x], 1), [x], [7], 1e-3)
 
 
+def test_the_ends_of_a_sort_break_ties_stably(kernels):
+    x = mx.round(oracle.normal((9, 200), mx.float32))
+    x[3, 7], x[4] = mx.nan, -mx.inf
+    outputs = trace(lambda arrays, _: [mx.argsort(arrays[0])[:, part] for part in (slice(-8, None), slice(1, 5))], [x])
+    assert assert_matches(outputs, [x]).program.source.count("argsort_ends<") == 2
+
+
 def test_clamped_experts_give_their_known_answer(kernels):
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_local_experts": 1}
     experts = gpt_oss.MLPBlock(gpt_oss.ModelArgs(**sizes)).experts
