@@ -25,11 +25,12 @@ import psutil
 import backend_cuda
 from backend_cuda.runtime import memory
 
+_TOKENS = 30000
 Feed = Callable[[list[int]], Any]
 
 
 def load(folder: Path, edge0: bool) -> tuple[Feed, Feed]:
-    """Return functions that start a context with a prompt, and add one token to it. Both wait for the logits."""
+    """Return functions that start a context with a prompt, and add one token to it. mlx-lm's sampler draws its own."""
     if edge0:
         from edge0 import AutoEngine
 
@@ -37,21 +38,22 @@ def load(folder: Path, edge0: bool) -> tuple[Feed, Feed]:
         return lambda ids: (engine.reset(), engine.prefill(ids)), lambda ids: mx.eval(engine.step(*ids))
 
     from mlx_lm.generate import generate_step
-    from mlx_lm.models.cache import make_prompt_cache
     from mlx_lm.utils import load_model
 
-    model, cache = load_model(folder)[0], list[Any]()
+    model, steps = load_model(folder)[0], list[Iterator[Any]]()
 
     def prefill(ids: list[int]) -> None:
-        cache[:] = make_prompt_cache(model)
-        list(generate_step(mx.array(ids), model, max_tokens=0, prompt_cache=cache))
+        steps[:] = [
+            generate_step(mx.array(ids), model, max_tokens=-1, sampler=lambda _: mx.random.randint(0, _TOKENS, [1]))
+        ]
+        next(steps[0])
 
-    return prefill, lambda ids: mx.eval(model(mx.array([ids], mx.uint32), cache=cache))
+    return prefill, lambda _: next(steps[0])
 
 
 def timed(feed: Feed, calls: int, length: int, seed: int) -> dict[str, float]:
     """Greedy decoding on random weights would repeat the same experts, and flatter the caches."""
-    tokens = np.random.default_rng(seed).integers(30000, size=(calls, length)).tolist()
+    tokens = np.random.default_rng(seed).integers(_TOKENS, size=(calls, length)).tolist()
     backend_cuda.reset_stats()
     began = perf_counter()
     for ids in tokens:

@@ -11,7 +11,7 @@ import mlx.core as mx
 from backend_cuda.experts import budget, streamed
 from backend_cuda.experts.files import CheckpointError, Span
 from backend_cuda.experts.store import Part, Store
-from backend_cuda.runtime import device
+from backend_cuda.runtime import device, pacing
 
 Layer = Sequence[Sequence[mx.array]]
 """The lazy codes, scales and perhaps biases of each projection that the same routes pick from."""
@@ -55,6 +55,7 @@ def place(layers: Sequence[Layer], dense: int, locate: Callable[[mx.array], Sequ
         slots = [min(LEAST_SLOTS + experts * (size - least) // streaming, experts) for size in (pool, host)]
         parts = [[_part(array, locate) for array in chain(*layer)] for layer in members]
         store = Store(parts, slots[0] if pool else 0, experts if host == streaming else slots[1])
+        pacing.crowding.add(store)
         for number, layer in enumerate(members):
             for arrays, end in zip(layer, accumulate(map(len, layer)), strict=True):
                 streamed.register(arrays, streamed.Projection(store, number, range(end - len(arrays), end)))

@@ -97,15 +97,20 @@ class Store:
             tickets = self._launch(0, layer, experts, (1,), 32, experts.shape, mx.uint32)
             results.append(self._launch(1, layer, tickets, (COPYING_BLOCKS,), 256, (4,), mx.uint32))
 
-    def gather(self, layer: int, parts: range, experts: mx.array, fetched: bool) -> list[mx.array]:
-        """Return copies of some parts of at most ``host.slots`` experts, from wherever they are."""
+    def gather(
+        self, layer: int, parts: range, experts: mx.array, fetched: bool, beside: Sequence[mx.array] = ()
+    ) -> list[mx.array]:
+        """Return copies of some parts of at most ``host.slots`` experts, from wherever they are.
+
+        The arrays ``beside`` are queued in the same CUDA graph, so that they are computed during the copy.
+        """
         with turn() as results:
             if not self.host.is_complete:
                 self.host.require(self.keys(layer, experts.tolist()))
-            results += (self._gather(layer, part, experts, counted=not fetched) for part in parts)
+            results += (*(self._gather(layer, part, experts, counted=not fetched) for part in parts), *beside)
             if not self.host.is_complete:
                 mx.eval(results)  # The next read may reuse these slots on the host.
-        return results
+        return results[: len(parts)]
 
     def _gather(self, layer: int, part: int, experts: mx.array, counted: bool) -> mx.array:
         shape, dtype = (len(experts), *self.parts[part].shape[1:]), self.parts[part].dtype

@@ -5,7 +5,7 @@ that replaces one simply stops streaming it.
 """
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import wraps
 from math import prod
@@ -101,10 +101,11 @@ def _streaming(
     )
     items, wave = prod(batch), min(max(WAVE_BYTES * len(w) // w.nbytes, 1), store.host.slots)
 
-    def multiply(experts: mx.array, fetched: bool, lhs: mx.array | None, rhs: mx.array) -> mx.array:
-        w_part, scales_part, biases_part = [*store.gather(projection.layer, projection.parts, experts, fetched), None][
-            :3
-        ]
+    def multiply(experts: mx.array, fetched: bool, lhs: mx.array | None, rhs: mx.array, *beside: mx.array) -> mx.array:
+        w_part, scales_part, biases_part = [
+            *store.gather(projection.layer, projection.parts, experts, fetched, beside),
+            None,
+        ][:3]
         own_scale = global_scale if global_scale is None else global_scale[mx.minimum(experts, len(w) - 1)]
         return matmul.multiply(
             (x, w_part, scales_part, biases_part, lhs, rhs, own_scale), options, None, planned_for=(items, len(w))
@@ -119,20 +120,31 @@ def _streaming(
         places = mx.arange(experts.size, dtype=mx.uint32).reshape(rhs_indices.shape)
         return multiply(experts, fetched, lhs_indices, places)
 
-    mx.eval(lhs_indices, rhs_indices)
-    left = np.arange(prod(x.shape[:-2])).reshape(x.shape[:-2]) if lhs_indices is None else lhs_indices
-    lhs, rhs = (np.broadcast_to(np.array(each).astype(np.uint32), batch).ravel() for each in (left, rhs_indices))
-    order = np.argsort(rhs := rhs.clip(max=len(w) - 1), kind="stable")
-    experts_used, starts, ranks = np.unique(rhs[order], return_index=True, return_inverse=True)
-    store.expect(projection.layer, experts_used.tolist())
-    table = mx.array(
-        np.stack([lhs[order], ranks % wave, order.argsort(), np.resize(experts_used, items)]).astype(np.uint32)
-    )
-    bounds, outputs = [*starts[::wave].tolist(), items], list[mx.array]()
-    for i, rows in enumerate(map(slice, bounds, bounds[1:])):
-        experts = table[3, i * wave : min((i + 1) * wave, len(experts_used))]
-        outputs.append(multiply(experts, False, table[0, rows], table[1, rows]))
-        mx.async_eval(outputs[-1])
+    left = np.arange(prod(x.shape[:-2])).reshape(x.shape[:-2]) if lhs_indices is None else _on_host(lhs_indices)
+    lhs, rhs = (np.broadcast_to(each, batch).ravel() for each in (left, _on_host(rhs_indices).clip(max=len(w) - 1)))
+    return _in_waves(projection, lhs, rhs, wave, multiply).reshape(*batch, x.shape[-2], -1)
+
+
+def _on_host(indices: mx.array) -> np.ndarray:
+    mx.eval(own := mx.contiguous(indices.astype(mx.uint32)))  # Reading a view would move all that it is a view of.
+    return np.array(own)
+
+
+def _in_waves(
+    projection: Projection, lhs: np.ndarray, rhs: np.ndarray, wave: int, multiply: Callable[..., mx.array]
+) -> mx.array:
+    """Multiply by ``wave`` of the routed experts at a time. Each wave is copied while the one before it computes."""
+    order, counts = np.argsort(rhs.astype(np.min_scalar_type(rhs.max())), kind="stable"), np.bincount(rhs)
+    used = np.flatnonzero(counts)
+    projection.store.expect(projection.layer, used.tolist())
+    columns = np.zeros((4, len(rhs)), np.uint32)
+    columns[0], columns[1] = lhs[order], np.repeat(np.arange(len(used)) % wave, counts[used])
+    columns[2, order], columns[3, : len(used)] = np.arange(len(rhs)), used
+    table, starts = mx.array(columns), [0, *np.cumsum(counts[used]).tolist()]
+    outputs: list[mx.array] = []
+    for first in range(0, len(used), wave):
+        end = min(first + wave, len(used))
+        rows = slice(starts[first], starts[end])
+        outputs.append(multiply(table[3, first:end], False, table[0, rows], table[1, rows], *outputs[-1:]))
         mx.eval(outputs[-3:-2])  # Queued work keeps its buffers.
-    out = mx.concatenate(outputs)
-    return (out if np.all(order[1:] > order[:-1]) else out[table[2]]).reshape(*batch, *out.shape[-2:])
+    return mx.concatenate(outputs)[table[2]]

@@ -1,10 +1,12 @@
-// Copy a slab straight to shared memory, so that a warp can have several in flight. sm_75 goes through registers.
+// Copy a slab straight to shared memory, so that a warp can have SEVERAL in flight. One alone, and any on sm_75, goes
+// through registers.
 //
 // Scales arrive as whole words, each in the place of its first scale, and `settle` then widens them.
 #include "slab.cuh"
 
 // Unless the slab's rows are all WHOLE, those from `rows` on read as zero.
-template <class F, class Tile, int ROWS, bool WHOLE> struct Direct {
+template <class F, class Tile, int ROWS, bool WHOLE, bool SEVERAL> struct Direct {
+  static constexpr bool ASYNC = SEVERAL && __CUDA_ARCH__ >= 800;
   using Scale = typename F::Scale;
   static constexpr int BOTH = Tile::K_GROUPS | Tile::GROUPS;
   static constexpr int SHARING = least(BOTH & -BOTH, int(4 / sizeof(Scale))), SCALE_BYTES = SHARING * sizeof(Scale);
@@ -17,7 +19,16 @@ template <class F, class Tile, int ROWS, bool WHOLE> struct Direct {
 
   // The slab starts at `row` and `k` of `w`.
   static DEVICE void request(typename Tile::Shared& shared, const Weights<F>& w, u32 row, int rows, u32 k) {
-#if __CUDA_ARCH__ >= 800
+    if constexpr (ASYNC) {
+      start_copies(shared, w, row, rows, k);
+    } else {
+      Tile tile;
+      tile.fetch(w.from_row(row), rows, k);
+      tile.commit(shared);
+    }
+  }
+
+  static DEVICE void start_copies(typename Tile::Shared& shared, const Weights<F>& w, u32 row, int rows, u32 k) {
     constexpr u32 K_PIECES = Tile::K_WORDS / Tile::WORDS, K_SHARES = Tile::K_GROUPS / SHARING;
     const u32 piece = k / 32 * F::BITS / Tile::WORDS, share = k / F::GROUP / SHARING;
     UNROLL for (int i = 0; i < Tile::LOADS; ++i) {
@@ -35,16 +46,11 @@ template <class F, class Tile, int ROWS, bool WHOLE> struct Direct {
       const bool valid = (WHOLE || at.row < rows) && (!Tile::RAGGED || share + at.column < K_SHARES);
       stream_async<1>(&shared.scale_bias[SHARING * at.column][at.slot].at[i / SCALE_LOADS], from, valid);
     }
-#else
-    Tile tile;
-    tile.fetch(w.from_row(row), rows, k);
-    tile.commit(shared);
-#endif
   }
 
   // After this thread's copies have landed. Slabs start a multiple of four rows into `w`, so the row does not matter.
   static DEVICE void settle(typename Tile::Shared& shared, const Weights<F>& w, u32 k) {
-#if __CUDA_ARCH__ >= 800
+    if constexpr (!ASYNC) return;
     UNROLL for (int i = 0; i < SCALE_LOADS; ++i) {
       const auto at = Tile::template place<SHARES>(i, Tile::K_GROUPS / SHARING, 0);
       if (ROWS * SHARES % 32 && at.row >= ROWS) break;
@@ -58,6 +64,5 @@ template <class F, class Tile, int ROWS, bool WHOLE> struct Direct {
       }
     }
     __syncwarp();
-#endif
   }
 };

@@ -23,7 +23,7 @@ template <class F, class H, int K, int COLUMNS, int ROWS, int DEPTH, int STAGES,
   using Format = F;
   using Half = H;
   using Tile = Slab<F, H, ROWS, DEPTH, K, true, PAIRING>;
-  using Copy = Direct<F, Tile, ROWS, WHOLE>;
+  using Copy = Direct<F, Tile, ROWS, WHOLE, (STAGES > 1)>;
   using Results = Sums<COLUMNS, ROWS>;
   static constexpr int WIDTH = K, ALL_COLUMNS = COLUMNS;
   static constexpr u32 WARPS = 8, RUNS = ceil_div(COLUMNS, 8);

@@ -18,6 +18,7 @@ from backend_cuda.runtime.counters import count
 from backend_cuda.runtime.device import Stream
 from backend_cuda.runtime.launch import fixed_shapes
 from backend_cuda.runtime.probe import Gpu
+from backend_cuda.runtime.tracing import transforming
 
 Whole = tuple[int, int] | None
 """The items and matrices of a product that is made in pieces. They all take its plan, and so give the same bits."""
@@ -135,11 +136,12 @@ def _prepare(
         raise ValueError(f"[{op}] Cannot gather from an empty stack: x has shape {x.shape} and w {w.shape}.")
     problem = replace(layout.problem, items=whole[0], matrices=whole[1]) if whole else layout.problem
     run = Product(layout, plan.choose(problem, gpu), gpu) if gpu else partial(reference, layout)
-    return differentiable(
-        lambda *arguments: run(Operands(*arguments), stream),
-        partial(_vjp, layout, stream),
-        partial(_jvp, layout, stream),
-    )
+
+    def forward(*arguments: Any) -> mx.array:
+        return run(Operands(*arguments), stream)
+
+    derivable = differentiable(forward, partial(_vjp, layout, stream), partial(_jvp, layout, stream))
+    return lambda *arguments: (derivable if transforming() else forward)(*arguments)
 
 
 def _clamped(layout: Layout, lhs: mx.array | None, rhs: mx.array | None) -> list[mx.array]:

@@ -9,6 +9,7 @@ from backend_cuda.runtime.launch import ceil_div
 from backend_cuda.runtime.probe import Gpu
 
 MOST_STAGES = 2
+SMALL_MATRIX = 1 << 22
 _SUMS_BYTES = 17000
 
 
@@ -103,12 +104,19 @@ def choose(problem: Problem, gpu: Gpu) -> Plan:
         columns = 3 * width * problem.items // (2 * problem.matrices)
         return replace(_matmul(columns, terms, precise, gpu), routed=True)
     columns = problem.m * width
-    tiled = _matmul(columns, terms, precise, gpu)
-    blocks = problem.items * ceil_div(problem.n, tiled.block_rows) * ceil_div(problem.m, tiled.tokens)
-    fills_gpu = 4 * blocks >= 3 * gpu.processors
-    if not (precise or problem.gathered) and problem.m > (256 if fills_gpu else 96):
+    largest = _matmul(columns, terms, precise, gpu)
+    narrow = replace(largest, columns=min(largest.columns, 64))
+
+    def fills_gpu(plan: Plan) -> bool:
+        blocks = problem.items * ceil_div(problem.n, plan.block_rows) * ceil_div(problem.m, plan.tokens)
+        return 4 * blocks >= 3 * gpu.processors
+
+    tiled = next(filter(fills_gpu, (largest, narrow, replace(narrow, rows=16))), None)
+    # The library takes three launches, which a small matrix does not repay where the tensor cores are this fast.
+    is_small = largest.hopper and problem.n * problem.k <= SMALL_MATRIX
+    if not (precise or problem.gathered or is_small) and problem.m > (256 if tiled else 96):
         return Plan("library")
-    return tiled if columns > 16 and fills_gpu else _matvec(problem, columns, terms, gpu)
+    return tiled if tiled and columns > 16 else _matvec(problem, columns, terms, gpu)
 
 
 def _is_worth_routing(problem: Problem) -> bool:
@@ -145,7 +153,9 @@ def _matvec(problem: Problem, columns: int, terms: int, gpu: Gpu) -> Plan:
     tile = columns if problem.m == 1 else 8 if columns <= 8 else 16 if columns <= 16 else 32
     resident, items = 2 if tile < 32 else 1, problem.items * ceil_div(columns, tile)
     plan = share_rows(problem.format, problem.n, problem.k, tile, resident * gpu.processors // items)
-    return replace(with_stages(plan, problem.format, gpu.shared_bytes // resident - 512), terms=terms, blocks=resident)
+    is_brief = tile <= 8 and plan.tiles * ceil_div(problem.k, plan.depth) <= 2 * plan.warps
+    room = 0 if is_brief else gpu.shared_bytes // resident - 512  # A single stage starts sooner.
+    return replace(with_stages(plan, problem.format, room), terms=terms, blocks=resident)
 
 
 def share_rows(format: Format, n: int, k: int, columns: int, blocks: int) -> Plan:

@@ -13,9 +13,10 @@ import numpy as np
 
 from backend_cuda.runtime.launch import kernel
 from backend_cuda.runtime.probe import Gpu
+from backend_cuda.runtime.tracing import native
 
 _BATCH = 256
-_INSTANCE, _DATA, _OFFSET = 16, 272, 288  # Byte offsets in nanobind's nb_inst and MLX's ArrayDesc.
+_DATA, _OFFSET = 272, 288  # Byte offsets in MLX's ArrayDesc.
 
 
 def locate(arrays: Sequence[mx.array], gpu: Gpu) -> list[int]:
@@ -32,11 +33,11 @@ def records(arrays: Sequence[mx.array]) -> list[tuple[int, int]]:
     """Return where MLX describes each evaluated array's buffer, and the array's offset in that buffer."""
     with open("/proc/self/mem", "rb", buffering=0) as memory:  # A wrong guess then raises, rather than crashes.
 
-        def read(address: int, size: int = 8) -> int:
+        def read(address: int) -> int:
             memory.seek(address)
-            return int.from_bytes(memory.read(size), "little", signed=True)
+            return int.from_bytes(memory.read(8), "little", signed=True)
 
-        descriptions = [read(id(each) + read(id(each) + _INSTANCE, 4)) for each in arrays]
+        descriptions = [read(native(each)) for each in arrays]
         found = [(read(read(each + _DATA)), read(each + _OFFSET)) for each in descriptions]
         for record, _ in found:
             read(record)

@@ -3,6 +3,8 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
+from weakref import WeakSet
 
 import mlx.core as mx
 
@@ -11,6 +13,9 @@ from backend_cuda.runtime.tracing import transforming
 
 SHORTEST_PROMPT = 256
 _PRODUCTS = 12  # Between one submission and the next: about a layer.
+
+crowding: WeakSet[Any] = WeakSet()
+"""What fills the GPU's memory. While any of it lives, each product is submitted alone, so that few buffers are held."""
 
 
 class _Pace(threading.local):
@@ -37,8 +42,8 @@ def reached(x: mx.array) -> None:
     if (submitted := _pace.submitted) is None:
         return
     _pace.products += 1
-    if _pace.products % _PRODUCTS == 1 and not transforming():
+    if (crowding or _pace.products % _PRODUCTS == 1) and not transforming():
         mx.async_eval(x)
         submitted.append(x)
-        if len(submitted) > 2:  # Queued work keeps its buffers.
+        if len(submitted) > (1 if crowding else 2):  # Queued work keeps its buffers.
             mx.eval(submitted.pop(0))

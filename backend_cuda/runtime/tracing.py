@@ -1,21 +1,25 @@
 """Tell whether MLX is tracing."""
 
-from functools import cache
+import ctypes
+from collections.abc import Callable
+from functools import cache, partial
 
 import mlx.core as mx
 
 
 def transforming() -> bool:
     """Say whether the caller is inside ``mx.compile``, ``mx.grad``, ``mx.vmap`` or another transformation."""
-    try:
-        mx.async_eval(_tracer())
-    except (ValueError, RuntimeError) as error:  # MLX takes an array for a tracer only while something is traced.
-        return isinstance(error, ValueError)
-    raise AssertionError("MLX evaluated a tracer")
+    return _probe()[0]()
+
+
+def native(array: mx.array) -> int:
+    """Return the address of the C++ array inside a Python one. nanobind keeps its offset after the object's head."""
+    return id(array) + ctypes.c_int32.from_address(id(array) + object.__basicsize__).value
 
 
 @cache
-def _tracer() -> mx.array:
+def _probe() -> tuple[Callable[[], bool], mx.array]:
+    """MLX takes an array for a tracer only while something is traced. Python cannot ask, but its library can."""
     leaked: list[mx.array] = []
 
     def leak(x: mx.array) -> mx.array:
@@ -23,4 +27,6 @@ def _tracer() -> mx.array:
         return x
 
     mx.export_function(lambda _: None, leak, mx.array(0))
-    return leaked[0]
+    is_tracer = ctypes.PyDLL(mx.__file__)._ZNK3mlx4core5array9is_tracerEv
+    is_tracer.restype = ctypes.c_bool
+    return partial(is_tracer, ctypes.c_void_p(native(leaked[0]))), leaked[0]

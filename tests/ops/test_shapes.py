@@ -6,7 +6,7 @@ import pytest
 from oracle import assert_accurate, exact, normal, weights
 
 import backend_cuda
-from backend_cuda.ops import product
+from backend_cuda.ops import plan, product
 
 
 def check(x, w, transpose=True):
@@ -106,6 +106,7 @@ def test_scratch_is_cut_into_parts(kernels, monkeypatch, transpose):
     if kernels.endswith("75") and transpose:
         pytest.skip("sm_75 multiplies bf16 without scratch")
     monkeypatch.setattr(product, "SCRATCH_BYTES", 1)
+    monkeypatch.setattr(plan, "SMALL_MATRIX", 0)
     check(normal((260, 64)), weights((320, 64) if transpose else (64, 320)), transpose)
     assert backend_cuda.stats()["kernels"] == {"rows": 1, "dequantize": 3}
 
