@@ -115,7 +115,7 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
                 with path.open("rb") as file:
                     os.fdatasync(file)
                     os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        results["prefill"] = timed(prefill, 1, args.prompt, 2)
+        results["prefill"] = timed(prefill, 2, args.prompt, 2)
         timed(step, 6, 1, 3)
         results["decode"] = timed(step, args.tokens, 1, 4)
         results["ram_gb"] = psutil.Process().memory_info().rss / 1e9

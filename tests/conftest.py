@@ -82,3 +82,13 @@ backend = _backend_fixture("reference", "gpu")
 kernels = _backend_fixture("emulated", "emulated-sm75", "gpu", "gpu-sm75")
 """Every way to run the kernels."""
 everywhere = _backend_fixture("reference", "emulated", "emulated-sm75", "gpu", "gpu-sm75")
+
+
+@pytest.fixture
+def uncompiled():
+    """MLX would build each fused function for seconds, and on the CPU with a C++ compiler."""
+    import mlx.core as mx
+
+    mx.disable_compile()
+    yield
+    mx.enable_compile()

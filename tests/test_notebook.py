@@ -59,11 +59,13 @@ def test_every_cell(name, execute, pyplot, tmp_path, capsys):
         name,
         MODEL=write_tiny_checkpoint(tmp_path / "mon 'modèle'"),
         EDGE0_MODEL=write_checkpoint(tmp_path / "edge0", "8b", "small", 0) if has_edge0 else "absent",
+        LARGE_MODEL=write_checkpoint(tmp_path / "large", "35b", "small", 0) if has_edge0 else "absent",
         PARITY_CASES="4bit-g64 bfloat16",
     )
     print(out := capsys.readouterr().out)
     assert f"cases passed: the {name} backend" in out and f"The {name} backend ran" in out
     assert ("applied=" if has_edge0 else "Edge0 is not installed") in out and "Both runs gave the same" in out
+    assert ("33 heads" if has_edge0 else "Skipped") in out
     assert scope["stats"]["kernels" if name == "cuda" else "reference"]
     assert len(labels(scope)) == 4 and "failed" not in labels(scope)[1::2]
     assert name == "cuda" or scope["stock"]

@@ -30,7 +30,7 @@ def pretend(packages, cuda=12080, archs=(75,), status=0):
             cuDriverGetVersion=answering(lambda: cuda),
             cuDeviceGetCount=answering(lambda: len(archs)),
             cuDeviceGetAttribute=answering(
-                lambda key, gpu: {75: archs[gpu] // 10, 76: archs[gpu] % 10, 16: 40, 97: 65536}[key]
+                lambda key, gpu: {75: archs[gpu] // 10, 76: archs[gpu] % 10, 16: 40, 18: 0, 97: 65536}[key]
             ),
         )
 

@@ -23,14 +23,6 @@ import backend_cuda
 SENTENCES = [f"The {animal} of Zork is named Quib." for animal in ("cat", "dog", "owl", "hen")]
 
 
-@pytest.fixture
-def uncompiled():
-    """MLX would build each fused function for seconds."""
-    mx.disable_compile()
-    yield
-    mx.enable_compile()
-
-
 def gradients(model):
     _, tree = nn.value_and_grad(model, default_loss)(model, tiny_models.tokens(2, 17), mx.array([[0, 17], [3, 12]]))
     mx.eval(tree)

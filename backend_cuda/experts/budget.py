@@ -16,7 +16,7 @@ from backend_cuda.runtime import backend, device, memory
 GPU_CAP, HOST_CAP = "EDGE0_VRAM_GB", "EDGE0_HOST_GB"
 WORKING_BYTES = 10**9
 """Left on the GPU for the KV cache and for prefill: this or a fifth of it, and a quarter of this at the very least."""
-HOST_SPARE_BYTES = 10**9
+HOST_SPARE_BYTES = 1_500_000_000
 """Left in RAM for CUDA's libraries, the compiler and the tokenizer."""
 
 _UNITS = {"": 1e9, "g": 1e9, "gb": 1e9, "gib": 2**30, "m": 1e6, "mb": 1e6, "mib": 2**20}

@@ -11,7 +11,7 @@ from tqdm import tqdm
 from backend_cuda.experts.files import Span
 from backend_cuda.runtime.counters import count
 
-_READERS = 32
+_READERS = 16
 _PARTS_PER_READ = 3
 _LOADED_AT_ONCE = 16
 
@@ -24,7 +24,8 @@ class HostTier:
         sizes = [slots * span.size for span in spans[0]]
         *parts, table = np.split(allocate(sum(sizes) + 4 * len(spans)), np.cumsum(sizes))
         self.parts, self.homes = [part.reshape(slots, -1) for part in parts], table.view(np.uint32)
-        self._readers = ThreadPoolExecutor(_READERS, "edge0-read")
+        # An expert that is needed now must not queue behind those that are only expected.
+        self._readers, self._early_readers = (ThreadPoolExecutor(_READERS, "edge0-read") for _ in range(2))
         self._held: OrderedDict[int, list[Future[None]]] = OrderedDict()  # Least recently used first.
         self._free, self._expected = list(range(slots)), set[int]()
         self.homes[:] = np.arange(len(spans)) % slots
@@ -58,14 +59,14 @@ class HostTier:
             if len(self._expected) >= self.slots:
                 return
             self._expected.add(key)
-            self._start(key, self._expected)
+            self._start(key, self._expected, self._early_readers)
 
     def require(self, keys: Sequence[int]) -> None:
         """Return once the experts are in memory. They stay until the next call."""
         wanted, began = set(keys), time.perf_counter()
         self._expected -= wanted
         for key in wanted:
-            self._start(key, wanted)
+            self._start(key, wanted, self._readers)
         for key in wanted:
             wait(self._held[key])
             if failure := next(filter(None, (read.exception() for read in self._held[key])), None):
@@ -74,7 +75,7 @@ class HostTier:
                 raise failure
         count("experts", "disk stall us", round(1e6 * (time.perf_counter() - began)))
 
-    def _start(self, key: int, kept: set[int]) -> None:
+    def _start(self, key: int, kept: set[int], readers: ThreadPoolExecutor) -> None:
         if key in self._held:
             return self._held.move_to_end(key)
         if not self._free:
@@ -84,7 +85,7 @@ class HostTier:
         slot = self.homes[key] = self._free.pop()
         parts = range(len(self.parts))
         groups = (parts[start : start + _PARTS_PER_READ] for start in parts[::_PARTS_PER_READ])
-        self._held[key] = [self._readers.submit(self._read, key, slot, group) for group in groups]
+        self._held[key] = [readers.submit(self._read, key, slot, group) for group in groups]
         count("experts", "disk reads")
         count("experts", "disk bytes", sum(span.size for span in self._spans[key]))
 

@@ -10,7 +10,7 @@ import mlx.core as mx
 
 from backend_cuda.experts import budget, streamed
 from backend_cuda.experts.files import CheckpointError, Span
-from backend_cuda.experts.store import Part, Store
+from backend_cuda.experts.store import Part, Projection, Store
 from backend_cuda.runtime import device, pacing
 
 Layer = Sequence[Sequence[mx.array]]
@@ -58,7 +58,7 @@ def place(layers: Sequence[Layer], dense: int, locate: Callable[[mx.array], Sequ
         pacing.crowding.add(store)
         for number, layer in enumerate(members):
             for arrays, end in zip(layer, accumulate(map(len, layer)), strict=True):
-                streamed.register(arrays, streamed.Projection(store, number, range(end - len(arrays), end)))
+                streamed.register(arrays, Projection(store, number, range(end - len(arrays), end)))
     if before:
         weakref.finalize(store, mx.set_memory_limit, before)
 

@@ -32,6 +32,14 @@ class Part(NamedTuple):
     spans: Sequence[Span]
 
 
+class Projection(NamedTuple):
+    """Where the codes, scales and perhaps biases of one product are kept."""
+
+    store: "Store"
+    layer: int
+    parts: range
+
+
 class _Turns:
     """MLX does not know that kernels share a pool. So they are queued at once, and never on two streams at a time."""
 
@@ -106,7 +114,8 @@ class Store:
         """
         with turn() as results:
             if not self.host.is_complete:
-                self.host.require(self.keys(layer, experts.tolist()))
+                # Reading the array itself would move it to the host, and every kernel would then fault on it.
+                self.host.require(self.keys(layer, mx.maximum(experts, experts).tolist()))
             results += (*(self._gather(layer, part, experts, counted=not fetched) for part in parts), *beside)
             if not self.host.is_complete:
                 mx.eval(results)  # The next read may reuse these slots on the host.

@@ -4,39 +4,35 @@ The model keeps its own arrays, which are lazy and stay unevaluated. A product k
 that replaces one simply stops streaming it.
 """
 
+import threading
 import weakref
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import wraps
 from math import prod
 from typing import Any
 
 import mlx.core as mx
-import numpy as np
 from mlx.utils import tree_flatten
 
-from backend_cuda.experts.store import Store
+from backend_cuda.experts import routes
+from backend_cuda.experts.store import Projection
 from backend_cuda.ops import matmul
 from backend_cuda.ops.product import Operands
 from backend_cuda.runtime import backend, stock
 from backend_cuda.runtime.device import Stream
 from backend_cuda.runtime.tracing import transforming
 
-WAVE_BYTES = 32 << 20
-"""The most of one projection's experts that a long prompt has on the GPU in one piece. Three are in flight."""
 
+class _Latest(threading.local):
+    """The routes of this thread's last product. The layer's other projections will have the same."""
 
-@dataclass(frozen=True)
-class Projection:
-    """Where the codes, scales and perhaps biases of one product are kept."""
-
-    store: Store
-    layer: int
-    parts: range
+    indices: mx.array | None = None
+    key: Any = None
+    followed: routes.Few | routes.Waves
 
 
 _known: dict[int, tuple[Projection, int]] = {}
-_latest: weakref.WeakKeyDictionary[Store, tuple[int, mx.array]] = weakref.WeakKeyDictionary()
+_latest = _Latest()
 
 
 def register(arrays: Sequence[mx.array], projection: Projection) -> None:
@@ -47,7 +43,9 @@ def register(arrays: Sequence[mx.array], projection: Projection) -> None:
 
 
 def forget(array: mx.array) -> None:
-    """Stop streaming an array that is written in place."""
+    """Note that an array is written in place."""
+    if _latest.indices is array:
+        _latest.indices = None
     _known.pop(id(array), None)
 
 
@@ -95,56 +93,15 @@ def _streaming(
     if transforming():
         cause = "experts that stream cannot run inside mx.grad, mx.compile or another transformation"
         raise backend.BackendError(str(backend.active), cause, "give the model enough GPU memory to hold them all")
-    store, batch = (
-        projection.store,
-        mx.broadcast_shapes(x.shape[:-2] if lhs_indices is None else lhs_indices.shape, rhs_indices.shape),
-    )
-    items, wave = prod(batch), min(max(WAVE_BYTES * len(w) // w.nbytes, 1), store.host.slots)
+    batch = mx.broadcast_shapes(x.shape[:-2] if lhs_indices is None else lhs_indices.shape, rhs_indices.shape)
 
-    def multiply(experts: mx.array, fetched: bool, lhs: mx.array | None, rhs: mx.array, *beside: mx.array) -> mx.array:
-        w_part, scales_part, biases_part = [
-            *store.gather(projection.layer, projection.parts, experts, fetched, beside),
-            None,
-        ][:3]
+    def multiply(parts: Sequence[mx.array], experts: mx.array, lhs: mx.array | None, rhs: mx.array) -> mx.array:
         own_scale = global_scale if global_scale is None else global_scale[mx.minimum(experts, len(w) - 1)]
-        return matmul.multiply(
-            (x, w_part, scales_part, biases_part, lhs, rhs, own_scale), options, None, planned_for=(items, len(w))
-        )
+        operands = (x, *[*parts, None][:3], lhs, rhs, own_scale)
+        return matmul.multiply(operands, options, None, planned_for=(prod(batch), len(w)))
 
-    if rhs_indices.size <= wave:
-        experts, fetched = rhs_indices.astype(mx.uint32).flatten(), rhs_indices.size <= store.most_fetched
-        layer, routes = _latest.get(store, (None, None))
-        if fetched and (layer != projection.layer or routes is not rhs_indices):  # Projections share their routes.
-            store.fetch(projection.layer, experts)
-            _latest[store] = projection.layer, rhs_indices
-        places = mx.arange(experts.size, dtype=mx.uint32).reshape(rhs_indices.shape)
-        return multiply(experts, fetched, lhs_indices, places)
-
-    left = np.arange(prod(x.shape[:-2])).reshape(x.shape[:-2]) if lhs_indices is None else _on_host(lhs_indices)
-    lhs, rhs = (np.broadcast_to(each, batch).ravel() for each in (left, _on_host(rhs_indices).clip(max=len(w) - 1)))
-    return _in_waves(projection, lhs, rhs, wave, multiply).reshape(*batch, x.shape[-2], -1)
-
-
-def _on_host(indices: mx.array) -> np.ndarray:
-    mx.eval(own := mx.contiguous(indices.astype(mx.uint32)))  # Reading a view would move all that it is a view of.
-    return np.array(own)
-
-
-def _in_waves(
-    projection: Projection, lhs: np.ndarray, rhs: np.ndarray, wave: int, multiply: Callable[..., mx.array]
-) -> mx.array:
-    """Multiply by ``wave`` of the routed experts at a time. Each wave is copied while the one before it computes."""
-    order, counts = np.argsort(rhs.astype(np.min_scalar_type(rhs.max())), kind="stable"), np.bincount(rhs)
-    used = np.flatnonzero(counts)
-    projection.store.expect(projection.layer, used.tolist())
-    columns = np.zeros((4, len(rhs)), np.uint32)
-    columns[0], columns[1] = lhs[order], np.repeat(np.arange(len(used)) % wave, counts[used])
-    columns[2, order], columns[3, : len(used)] = np.arange(len(rhs)), used
-    table, starts = mx.array(columns), [0, *np.cumsum(counts[used]).tolist()]
-    outputs: list[mx.array] = []
-    for first in range(0, len(used), wave):
-        end = min(first + wave, len(used))
-        rows = slice(starts[first], starts[end])
-        outputs.append(multiply(table[3, first:end], False, table[0, rows], table[1, rows], *outputs[-1:]))
-        mx.eval(outputs[-3:-2])  # Queued work keeps its buffers.
-    return mx.concatenate(outputs)[table[2]]
+    key = weakref.ref(projection.store), projection.layer, batch
+    if _latest.indices is not rhs_indices or _latest.key != key:
+        followed = routes.follow(projection, mx.broadcast_to(rhs_indices, batch))
+        _latest.indices, _latest.key, _latest.followed = rhs_indices, key, followed
+    return _latest.followed(projection, multiply, x, lhs_indices)

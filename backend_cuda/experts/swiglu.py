@@ -9,6 +9,7 @@ import mlx.nn as nn
 
 from backend_cuda.experts import placement, streamed
 from backend_cuda.experts.files import CheckpointError, Shard
+from backend_cuda.experts.store import Projection
 
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 _PARTS = ("weight", "scales", "biases")
@@ -56,7 +57,7 @@ class Experts:
     def nbytes(self, layer: int) -> int:
         return sum(array.nbytes for packed in self.layers[layer] for array in packed)
 
-    def streaming(self, layer: int) -> streamed.Projection | None:
+    def streaming(self, layer: int) -> Projection | None:
         return streamed.find(*self.layers[layer][0])
 
 

@@ -33,6 +33,8 @@ DEVICE float round_to_bf16(float value) {
 #endif
 }
 
+DEVICE u16 float_to_bf16(float value) { return __float_as_uint(round_to_bf16(value)) >> 16; }
+
 // (a & mask) | b. The compiler spends two instructions on this when both are constants.
 DEVICE u32 and_or(u32 a, u32 mask, u32 b) {
   u32 result;

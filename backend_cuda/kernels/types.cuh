@@ -13,7 +13,7 @@ struct bf16 {
   static constexpr int MANTISSA = 7, BIAS = 127;
   u16 bits;
   bf16() = default;
-  DEVICE bf16(float value) : bits(__float_as_uint(round_to_bf16(value)) >> 16) {}
+  DEVICE bf16(float value) : bits(float_to_bf16(value)) {}
   DEVICE operator float() const { return __uint_as_float(u32(bits) << 16); }
 };
 

@@ -21,20 +21,23 @@ crowding: WeakSet[Any] = WeakSet()
 class _Pace(threading.local):
     submitted: list[mx.array] | None = None
     products = 0
+    states: list[tuple[list[Any], list[Any]]]
 
 
 _pace = _Pace()
 
 
 @contextmanager
-def paced(tokens: int) -> Iterator[None]:
+def paced(tokens: int, caches: Any) -> Iterator[None]:
     """Submit a model's work as it is built, if the prompt is long. Elsewhere, ops stay lazy."""
     before, _pace.products = _pace.submitted, 0
     _pace.submitted = [] if tokens >= SHORTEST_PROMPT and device.target() else None
+    lists = (getattr(cache, "cache", None) for cache in caches) if _pace.submitted is not None else ()
+    _pace.states = [(states, list(states)) for states in lists if type(states) is list]
     try:
         yield
     finally:
-        _pace.submitted = before
+        _pace.submitted, _pace.states = before, []
 
 
 def reached(x: mx.array) -> None:
@@ -43,7 +46,16 @@ def reached(x: mx.array) -> None:
         return
     _pace.products += 1
     if (crowding or _pace.products % _PRODUCTS == 1) and not transforming():
-        mx.async_eval(x)
+        mx.async_eval(x, *_new_states())
         submitted.append(x)
         if len(submitted) > (1 if crowding else 2):  # Queued work keeps its buffers.
             mx.eval(submitted.pop(0))
+
+
+def _new_states() -> Iterator[mx.array]:
+    """A convolution's state is a slice of the layer's whole input, which it keeps alive until it is copied."""
+    for states, seen in _pace.states:
+        for i, (state, known) in enumerate(zip(states, seen, strict=False)):
+            if state is not known and isinstance(state, mx.array):
+                states[i] = seen[i] = mx.contiguous(state)
+                yield states[i]

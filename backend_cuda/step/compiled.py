@@ -273,13 +273,14 @@ def call_model(call: Callable[..., Any], model: Any, args: tuple[Any, ...], kwar
     """Return ``call(model, *args, **kwargs)``, compiled if it decodes one token of each sequence."""
     if _inside.step or backend.active is None:
         return call(model, *args, **kwargs)
-    tokens = args[0] if args else kwargs.get("inputs")
-    cached = kwargs.get("cache") is not None or any(type(each) is list for each in args)
-    if cached and isinstance(tokens, mx.array) and tokens.shape[1:] == (1,):
+    tokens: Any = args[0] if args else kwargs.get("inputs")
+    cache = kwargs.get("cache", next((each for each in args if type(each) is list), None))
+    cached = cache is not None and isinstance(tokens, mx.array)
+    if cached and tokens.shape[1:] == (1,):
         if len(tokens) <= LARGEST_BATCH:
             return steps_of(model).call(call.__get__(model), (model,), args, kwargs)
         count("step", f"declined: a batch of more than {LARGEST_BATCH}")
     if steps := vars(model).get(_ATTRIBUTE):
         steps.check((model,))
-    with pacing.paced(tokens.size if cached and isinstance(tokens, mx.array) else 0):
+    with pacing.paced(tokens.size if cached else 0, cache if type(cache) is list else ()):
         return call(model, *args, **kwargs)

@@ -18,6 +18,7 @@ import mlx.core as mx
 import numpy as np
 
 from backend_cuda.experts import streamed
+from backend_cuda.experts.store import Projection
 from backend_cuda.ops import gated_delta
 from backend_cuda.ops.formats import NVFP4_RANGE, Format, cast, format_of
 from backend_cuda.runtime import stock
@@ -183,7 +184,7 @@ def _gather_qmm(
     return y.astype(out.dtype).reshape(out.shape)
 
 
-def _pooled(projection: streamed.Projection, routes: mx.array | None, experts: mx.array) -> list[mx.array]:
+def _pooled(projection: Projection, routes: mx.array | None, experts: mx.array) -> list[mx.array]:
     """Return the experts' slots, and the stacks that hold them. A layer's projections share one fetch.
 
     A fetch spares the slots of the one before it, so routes that are known early load during the layer before theirs.

@@ -29,6 +29,7 @@ def _disable_mlx() -> None:
     function = type(mx.add)
     for module in (mx, mx.fast, mx.random):
         vars(module).update({name: _refuse for name, value in vars(module).items() if type(value) is function})
+    mx.eval = _refuse  # type: ignore[attr-defined]
     for name in _READS:
         setattr(mx.array, name, _refuse)
 

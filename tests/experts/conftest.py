@@ -7,7 +7,7 @@ import pytest
 import tiny_models
 from mlx.utils import tree_flatten
 
-from backend_cuda.experts import budget, placement, streamed
+from backend_cuda.experts import budget, placement, routes
 
 SIZES = {"num_hidden_layers": 4, "num_experts": 16, "num_experts_per_tok": 2}
 EXPERT_BYTES = 3 * 64 * 128 * 10 // 16
@@ -38,7 +38,7 @@ def checkpoint(tmp_path):
 def load(monkeypatch):
     """Return a function that loads a model with so many layers resident, and experts in the pool and on the host."""
     monkeypatch.setattr(placement, "LEAST_SLOTS", 4)
-    monkeypatch.setattr(streamed, "WAVE_BYTES", EXPERT_BYTES * 5 // 3)
+    monkeypatch.setattr(routes, "WAVE_BYTES", 5 * 64 * 128 // 2)
 
     def load(folder, resident=4, pool=0, host=0, **options):
         division = budget.Division(resident, pool * EXPERT_BYTES, host * EXPERT_BYTES)

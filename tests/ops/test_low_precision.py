@@ -118,14 +118,10 @@ def test_it_is_the_activation_then_quantize(everywhere, activation, dtype):
         np.testing.assert_array_equal(scales, theirs[1])
 
 
-def test_the_activations_are_mlx_lms(cpu):
+def test_the_activations_are_mlx_lms(cpu, uncompiled):
     clamped = tiny_models.build("gpt_oss", quantized=False).layers[0].mlp.experts.activation
     gate, up = (5 * normal((4, 32), mx.float32, seed) for seed in (1, 2))
-    mx.disable_compile()
-    try:
-        theirs = [nn.silu(gate) * up, nn.gelu_approx(gate) * up, clamped(up, gate)]
-    finally:
-        mx.enable_compile()
+    theirs = [nn.silu(gate) * up, nn.gelu_approx(gate) * up, clamped(up, gate)]
     for activation, expected in zip(ACTIVATIONS, theirs, strict=True):
         assert_accurate(reference(activation, 7.0, gate, up)[0], exact(expected))
 

@@ -72,13 +72,14 @@ def test_a_number_on_the_gpu_rounds_as_mlx_s_does(kernels, dtype):
     assert (x * 0.3).dtype == dtype and numbers._stored.cache_info().hits
 
 
-def test_a_long_prompt_is_paced_and_unsorted_with_the_same_result(kernels, monkeypatch):
+def test_a_long_prompt_is_paced_and_unsorted_with_the_same_result(kernels, uncompiled, monkeypatch):
     monkeypatch.setattr(pacing, "SHORTEST_PROMPT", 40)
-    model, tokens = tiny_models.build("qwen3_moe"), tiny_models.tokens(1, 40)
+    model, tokens = tiny_models.build("qwen3_5_moe"), tiny_models.tokens(1, 41)
     with mock.patch.object(device, "target", return_value=None), mx.stream(mx.cpu):
         expected = exact(model(tokens))
     with mock.patch.object(mx, "async_eval", wraps=mx.async_eval) as submit:
-        out = model(tokens, cache=make_prompt_cache(model))
+        out = model(tokens[:, :40], cache=(cache := make_prompt_cache(model)))
+    assert backend_cuda.stats()["kernels"]["rows"] == 3 + len(model.layers)  # The embedding, and each router's scores.
+    out = mx.concatenate([out, model(tokens[:, 40:], cache=cache)], 1)
     np.testing.assert_allclose(exact(out), expected, atol=1e-3)
     assert any(call.args[0].ndim > 2 for call in submit.call_args_list)
-    assert backend_cuda.stats()["kernels"]["rows"] == 3 + len(model.layers)  # The embedding, and each router's scores.

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from itertools import count
 from unittest import mock
 
-import mlx.core as mx
 import numpy as np
 import pytest
 import tiny_models
@@ -17,13 +16,10 @@ from backend_cuda.step import caches, compiled
 
 
 @pytest.fixture
-def small(monkeypatch):
-    """Caches grow and batches compile early, and MLX builds no C++ for ``mx.compile``."""
+def small(uncompiled, monkeypatch):
+    """Caches grow and batches compile early."""
     monkeypatch.setattr(caches, "SMALLEST_CAPACITY", 16)
     monkeypatch.setattr(compiled, "BATCH_WARM_UP", compiled.WARM_UP)
-    mx.disable_compile()
-    yield
-    mx.enable_compile()
 
 
 class Twins:

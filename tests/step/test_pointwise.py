@@ -34,11 +34,7 @@ def test_any_shape_and_broadcast(kernels, dtype):
     "function",
     [lambda x: x - x.max(), lambda x: x.T + 1, lambda x: mx.zeros_like(x), lambda x: x + normal((4,)), lambda x: [-x]],
 )
-def test_other_functions_are_left_to_mlx(kernels, function):
+def test_other_functions_are_left_to_mlx(kernels, uncompiled, function):
     x = normal((4, 4))
-    mx.disable_compile()  # MLX's own compiler is slow, and not what is tested.
-    try:
-        assert repr(as_library(function)(x)) == repr(function(x))
-    finally:
-        mx.enable_compile()
+    assert repr(as_library(function)(x)) == repr(function(x))
     assert not backend_cuda.stats()["kernels"]

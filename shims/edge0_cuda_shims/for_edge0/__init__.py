@@ -52,7 +52,7 @@ def _forward(original: Function) -> Function:
         if len(ids) == 1 and not self._prefill_active:
             return decoder(ids[0])
         decoder.hand_back()
-        with paced(len(ids)):
+        with paced(len(ids), self.cache):
             mx.eval(logits := original(self, ids, intra_stage))
         return logits
 

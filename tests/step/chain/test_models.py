@@ -13,15 +13,12 @@ from backend_cuda.runtime import device
 from backend_cuda.runtime.probe import Gpu
 from backend_cuda.step import chain
 
+pytestmark = pytest.mark.usefixtures("uncompiled")
+
 
 def step(model, lengths=5):
-    with mx.stream(mx.cpu):
-        mx.disable_compile()
-        try:
-            with mock.patch.object(device, "target", return_value=None):  # A prompt is slow on the emulator.
-                cache = tiny_models.prefilled(model, lengths)
-        finally:
-            mx.enable_compile()
+    with mx.stream(mx.cpu), mock.patch.object(device, "target", return_value=None):  # The emulator would be slow.
+        cache = tiny_models.prefilled(model, lengths)
     return tiny_models.traced_step(model, cache, tiny_models.tokens(1 if isinstance(lengths, int) else len(lengths), 1))
 
 
@@ -46,7 +43,7 @@ def test_model(kernels, name, dtype, lengths):
     ("name", "dtype", "lengths", "sizes"),
     [
         ("llama", mx.bfloat16, 500, {"head_dim": 256, "num_attention_heads": 10}),
-        ("gpt_oss", mx.float16, [2, 11], {"head_dim": 64}),
+        ("gpt_oss", mx.float16, [2, 7], {"head_dim": 64}),
     ],
 )
 def test_attention_on_tensor_cores(kernels, name, dtype, lengths, sizes):
