@@ -15,6 +15,8 @@ def test_this_mlx_keeps_its_records_where_we_look():
 
 
 def test_reading_an_array_on_the_host_is_noticed(gpu):
+    mx.synchronize()
+    mx.clear_cache()  # A buffer that was moved once does not move again.
     mx.eval(arrays := [mx.random.uniform(shape=(1000,))[4:] for _ in range(300)])
     known = addresses.Addresses(arrays, device.target())
     assert known.hold()

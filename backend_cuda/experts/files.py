@@ -59,14 +59,22 @@ class Shard:
     def _damaged(self, cause: str) -> CheckpointError:
         return CheckpointError(f"{self.path} is cut short or damaged: {cause}. Download or copy it again.")
 
+    def _changed(self) -> CheckpointError:
+        return CheckpointError(f"{self.path} changed while its experts were streaming. Load the model again.")
+
+    def confirm(self) -> None:
+        """Raise unless what was read so far came from the file as it was opened."""
+        if self._version() != self.version:
+            raise self._changed()
+
     def read(self, start: int, into: np.ndarray, forget: bool) -> None:
         """Fill ``into``. With ``forget``, leave no second copy in the page cache."""
         try:
             count = os.preadv(self._file, [into.data], start)
         except OSError as error:
             raise CheckpointError(f"Reading {into.size:,} bytes at {start:,} of {self.path} failed: {error}") from None
-        if count != into.size or self._version() != self.version:
-            raise CheckpointError(f"{self.path} changed while its experts were streaming. Load the model again.")
+        if count != into.size:
+            raise self._changed()
         if forget:
             os.posix_fadvise(self._file, start, count, os.POSIX_FADV_DONTNEED)
 

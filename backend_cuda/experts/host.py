@@ -37,6 +37,7 @@ class HostTier:
             for part in range(len(self.parts)):
                 for key in keys:
                     self._read(key, key, [part])
+            self._confirm(keys)
 
         keys = range(len(self._spans))
         batches = [keys[start : start + _LOADED_AT_ONCE] for start in keys[::_LOADED_AT_ONCE]]
@@ -49,6 +50,10 @@ class HostTier:
         for part in parts:
             shard, start, _ = self._spans[key][part]
             shard.read(start, self.parts[part][slot], forget=not self.is_complete)
+
+    def _confirm(self, keys: Iterable[int]) -> None:
+        for shard in {span.shard for key in keys for span in self._spans[key]}:
+            shard.confirm()
 
     def expect(self, keys: Sequence[int], instead_of: range) -> None:
         """Start reading experts, as far as there is room beside those that are still expected."""
@@ -73,6 +78,7 @@ class HostTier:
                 for each in list(self._held):  # Reads ahead may have failed too, and the fault may pass.
                     self._release(each)
                 raise failure
+        self._confirm(wanted)
         count("experts", "disk stall us", round(1e6 * (time.perf_counter() - began)))
 
     def _start(self, key: int, kept: set[int], readers: ThreadPoolExecutor) -> None:

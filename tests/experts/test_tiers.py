@@ -54,7 +54,7 @@ def test_experts_stored_one_by_one_behind_links(backend, checkpoint, load, tmp_p
     np.testing.assert_array_equal(forced(model, steps=0), expected)
 
 
-def test_whole_tensors_are_never_loaded(backend, checkpoint, load):
+def test_whole_tensors_are_never_loaded(cpu, checkpoint, load):
     folder = checkpoint()
     gc.collect()
     before = mx.get_active_memory()

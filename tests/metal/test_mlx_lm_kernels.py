@@ -11,7 +11,7 @@ import pytest
 from metal.harness import assert_close, floats, on_a_mac, on_cpu, private_copy, randoms, runs_kernels
 from oracle import exact, normal
 
-pytestmark = runs_kernels
+pytestmark = [*runs_kernels, pytest.mark.usefixtures("uncompiled")]
 BF16 = 1e-2
 EPS = 1e-5
 

@@ -10,7 +10,7 @@ from mlx_lm.models import rwkv7, ssm
 
 import backend_cuda
 
-pytestmark = runs_kernels
+pytestmark = [*runs_kernels, pytest.mark.usefixtures("uncompiled")]
 
 
 def mamba(width, tokens=1):
