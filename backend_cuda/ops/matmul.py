@@ -66,7 +66,7 @@ def gather_qmm(
     return multiply(operands, (transpose, group_size, bits, mode), stream, sorted_indices)
 
 
-def reference(layout: Layout, operands: Operands, stream: Stream = None) -> mx.array:
+def reference(layout: Layout, operands: Operands) -> mx.array:
     """Define both ops in plain MLX: the CPU's own product, in float32, rounded once."""
     problem = layout.problem
     count("reference", "gather_qmm" if problem.gathered else "quantized_matmul")
@@ -135,10 +135,10 @@ def _prepare(
     if not (layout.left.count and layout.right.count):
         raise ValueError(f"[{op}] Cannot gather from an empty stack: x has shape {x.shape} and w {w.shape}.")
     problem = replace(layout.problem, items=whole[0], matrices=whole[1]) if whole else layout.problem
-    run = Product(layout, plan.choose(problem, gpu), gpu) if gpu else partial(reference, layout)
+    run = Product(layout, plan.choose(problem, gpu), gpu, stream) if gpu else partial(reference, layout)
 
     def forward(*arguments: Any) -> mx.array:
-        return run(Operands(*arguments), stream)
+        return run(Operands(*arguments))
 
     derivable = differentiable(forward, partial(_vjp, layout, stream), partial(_jvp, layout, stream))
     return lambda *arguments: (derivable if transforming() else forward)(*arguments)

@@ -1,6 +1,5 @@
 """Run a quantized product on the GPU by its plan."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from math import prod
@@ -14,7 +13,7 @@ from backend_cuda.ops.layout import Layout
 from backend_cuda.ops.plan import Plan, pairing, shared_bytes
 from backend_cuda.ops.rows import copy_rows
 from backend_cuda.runtime.device import Stream
-from backend_cuda.runtime.launch import Kernel, ceil_div, grid, kernel
+from backend_cuda.runtime.launch import Kernel, Launch, ceil_div, grid, kernel
 from backend_cuda.runtime.probe import Gpu
 
 SCRATCH_BYTES = 256 << 20
@@ -47,9 +46,10 @@ class Product:
     layout: Layout
     plan: Plan
     gpu: Gpu
+    stream: Stream = None
 
-    def __call__(self, operands: Operands, stream: Stream) -> mx.array:
-        layout, plan, problem = self.layout, self.plan, self.layout.problem
+    def __call__(self, operands: Operands) -> mx.array:
+        layout, plan, problem, stream = self.layout, self.plan, self.layout.problem, self.stream
         x, w, scales, biases, lhs, rhs, global_scale = operands
         x = cast(x, problem.x_dtype, stream)
         scales, biases = (cast(each, problem.format.scale_dtype, stream) for each in (scales, biases))
@@ -62,7 +62,7 @@ class Product:
         inputs.append(x if global_scale is None else global_scale)
         if plan.kernel != "matvec":
             inputs += self._route(rhs, stream) if plan.routed else (x, x)
-        return self._launch(inputs, scalars=self._scalars[global_scale is not None], stream=stream)[0]
+        return self._launches[global_scale is not None](inputs)[0]
 
     @cached_property
     def _row_blocks(self) -> int:
@@ -72,14 +72,14 @@ class Product:
         return problem.items * ceil_div(problem.m, plan.tokens)
 
     @cached_property
-    def _scalars(self) -> list[list[int]]:
+    def _scalars(self) -> list[tuple[int, ...]]:
         """The scalar arguments without and with a global scale."""
         problem, left, right = self.layout.problem, self.layout.left, self.layout.right
         sizes = [problem.items, problem.m, problem.n, left.repeat, left.count, right.repeat, right.count]
         routed = self._row_blocks * self.plan.routed
         few = [self.plan.block_rows, self.plan.ways.bit_length() - 1]
         own = {"matvec": few, "matmul": [routed]}.get(self.plan.kernel, [routed, problem.k])
-        return [[*sizes, scaled, *own] for scaled in (0, 1)]
+        return [(*sizes, scaled, *own) for scaled in (0, 1)]
 
     @cached_property
     def kernel(self) -> Kernel:
@@ -107,16 +107,19 @@ class Product:
         )
 
     @cached_property
-    def _launch(self) -> Callable[..., list[mx.array]]:
+    def _launches(self) -> list[Launch]:
         problem, plan = self.layout.problem, self.plan
-        return partial(
-            self.kernel,
-            shapes=[self.layout.out_shape],
-            dtypes=[problem.out_dtype],
+        # The shapes of a decode step's weights recur. A prompt's and a quantized KV cache's do not.
+        repeated = plan.kernel == "matvec" and (problem.gathered or problem.items == 1) and self.stream is None
+        bound = partial(
+            self.kernel.bound,
+            (self.layout.out_shape,),
+            (problem.out_dtype,),
             blocks=grid(ceil_div(problem.n, plan.block_rows), self._row_blocks),
             threads=32 * plan.warps,
             shared=shared_bytes(plan, problem.format),
         )
+        return [bound(scalars, repeated=repeated, stream=self.stream) for scalars in self._scalars]
 
     def _route(self, rhs: mx.array, stream: Stream) -> list[mx.array]:
         problem, threads = self.layout.problem, 512

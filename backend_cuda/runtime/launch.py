@@ -1,19 +1,25 @@
 """Launch a kernel as a lazy node of MLX's graph."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from ctypes import c_float
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
+from typing import Any
 
 import mlx.core as mx
 
-from backend_cuda.runtime import compiler
+from backend_cuda.runtime import compiler, stock
 from backend_cuda.runtime.counters import count
 from backend_cuda.runtime.device import Stream
 from backend_cuda.runtime.probe import Gpu
 
 Shape = tuple[int, ...]
+Launch = Callable[..., list[mx.array]]
+
+MOST_KEPT = 1024
+_kept: dict[Any, Launch] = {}
+"""Never freed: other threads would keep a dead function's trace, and use it for the next one at that address."""
 
 C_TYPES = {
     mx.float32: "float",
@@ -58,6 +64,31 @@ class Kernel:
         shapes: Sequence[Shape],
         dtypes: Sequence[mx.Dtype],
         scalars: Sequence[int | float] = (),
+        **options: Any,
+    ) -> list[mx.array]:
+        """Return the outputs. ``options`` are those of :meth:`_node`."""
+        return self._launch(self._node(shapes, dtypes, scalars, **options), inputs)
+
+    def bound(self, *arguments: Hashable, repeated: bool, **options: Hashable) -> Launch:
+        """Fix all arguments but the inputs.
+
+        MLX copies a kernel's image into each new node. So if the launch is ``repeated``, ``mx.compile`` keeps one node.
+        """
+        node, key = self._node(*arguments, **options), (self, arguments, *options.items())  # type: ignore[arg-type]
+        if repeated and key not in _kept and len(_kept) < MOST_KEPT:
+            _kept.setdefault(key, stock.compile(node))
+        return partial(self._launch, _kept.get(key, node))
+
+    def _launch(self, node: Launch, inputs: Sequence[mx.array]) -> list[mx.array]:
+        count("kernels", self.label)
+        fixed_shapes.nodes += 1
+        return node(inputs=inputs)
+
+    def _node(
+        self,
+        shapes: Sequence[Shape],
+        dtypes: Sequence[mx.Dtype],
+        scalars: Sequence[int | float],
         *,
         blocks: Shape,
         threads: int,
@@ -65,18 +96,16 @@ class Kernel:
         fill: float | None = None,
         contiguous: bool = True,
         stream: Stream = None,
-    ) -> list[mx.array]:
-        """Return the outputs, which start as ``fill`` if that is given.
+    ) -> Launch:
+        """Outputs start as ``fill`` if that is given.
 
         Inputs reach the kernel row-contiguous unless ``contiguous`` is false, and aligned only to their element size.
         """
-        count("kernels", self.label)
-        fixed_shapes.nodes += 1
         x, y, z = (*blocks, 1, 1)[:3]
-        return mx.fast.precompiled_cuda_kernel(
+        return partial(  # It runs no Python, so no other thread can meet its trace half done.
+            mx.fast.precompiled_cuda_kernel,
             name=self.image.entry,
             compiled_source=self.image.code,
-            inputs=inputs,
             output_shapes=shapes,
             output_dtypes=dtypes,
             scalars=[c_float(x).value if type(x) is float else x for x in scalars],  # MLX will not round them.

@@ -112,7 +112,7 @@ def touch(cache: Any, name: str, setting: bool) -> None:
     watch = watched[id(cache)]
     if not setting and name == "offset" and watch.session and watch.clock and not watch.clock.track.batch:
         watch.clock.write(_fields(cache))  # Hand-written loops read it at every step.
-    elif setting or name != "__class__":
+    elif setting or name in _EXPOSING or name in _fields(cache):  # A method or property reports what it reads.
         _release(id(cache), name in _EXPOSING)
 
 

@@ -22,7 +22,7 @@ import mlx.core as mx
 import numpy as np
 
 import backend_cuda
-from backend_cuda.runtime import backend, compiler, device, memory
+from backend_cuda.runtime import backend, compiler, device, launch, memory
 from backend_cuda.runtime import cache as disk
 from backend_cuda.runtime.probe import Gpu
 
@@ -137,6 +137,7 @@ def emulating(gpu=HOPPER):
             (backend, "active", "cuda"),
             (device, "target", lambda stream=None: emulated if stream is None else None),
             (compiler, "build", _build),
+            (launch, "MOST_KEPT", 0),
             (memory, "OnGpu", _OnGpu),
             (memory, "pinned", _fenced),
             (memory, "free_on_gpu", lambda: 80 * 10**9),

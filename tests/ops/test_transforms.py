@@ -8,7 +8,8 @@ import pytest
 from oracle import assert_accurate, exact, normal, weights
 
 import backend_cuda
-from backend_cuda.runtime import stock
+from backend_cuda.runtime import launch, stock
+from backend_cuda.runtime.probe import Gpu
 
 F32 = mx.float32
 RHS = np.array([[2, 0], [1, 1], [0, 2]])
@@ -30,6 +31,21 @@ def test_shapeless_functions_without_kernels_are_still_traced_once(cpu):
     double = mx.compile(lambda x: traces.append(1) or 2 * x, shapeless=True)
     assert [double(mx.ones(n)).sum().item() for n in (1, 2, 3)] == [2, 4, 6]
     assert len(traces) == 1
+
+
+def test_a_repeated_launch_builds_its_node_once(cpu, monkeypatch):
+    built = []
+
+    def node(*, inputs, scalars, **_):
+        built.append(scalars)
+        return [inputs[0] + scalars[0]]
+
+    monkeypatch.setattr(mx.fast, "precompiled_cuda_kernel", node)
+    monkeypatch.setattr(launch, "_kept", {})
+    code = launch.Kernel("add", 'extern "C" __global__ void KERNEL() {}', Gpu(75, 1, 0))
+    adders = [code.bound(((),), (F32,), (n,), repeated=True, blocks=(1,), threads=1) for n in (10, 20, 10)]
+    assert [add([mx.array(float(i))])[0].item() for i, add in enumerate(2 * adders)] == [10, 21, 12, 13, 24, 15]
+    assert built == [[10], [20]] and backend_cuda.stats()["kernels"] == {"add": 6}
 
 
 def test_ops_are_lazy(backend):
