@@ -45,7 +45,7 @@ def test_a_copied_cache_compiles_nothing(kernels, tmp_path, monkeypatch):
     before = files()
     used = on_device(USE.format(model=model), copy)
     assert filled["cache"]["compiles"] and set(used["cache"]) == {"hits"}
-    assert used["step"]["traces"] >= 4
+    assert used["step"]["traces"] >= 3
     assert files() == before
     assert kernels != "gpu" or any(path.suffix == ".ptx" for path in before), "MLX's own kernels are elsewhere"
 

@@ -35,7 +35,7 @@ def explain(model: Any, context: int) -> Iterator[str]:
 
     cache = make_prompt_cache(model)
     token, _ = next(generate_step(prompt(context), model, max_tokens=1, prompt_cache=cache))
-    tokens, gpu = mx.array([[token]], mx.uint32), device.target()
+    tokens, gpu = mx.array([[token]], mx.int32), device.target()
     assert gpu
     try:
         session = Session(cache)

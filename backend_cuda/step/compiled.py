@@ -278,6 +278,8 @@ def call_model(call: Callable[..., Any], model: Any, args: tuple[Any, ...], kwar
     cached = cache is not None and isinstance(tokens, mx.array)
     if cached and tokens.shape[1:] == (1,):
         if len(tokens) <= LARGEST_BATCH:
+            if args and tokens.dtype == mx.uint32 and not transforming():
+                args = (tokens.view(mx.int32), *args[1:])  # Sampled tokens and a prompt's last then share a program.
             return steps_of(model).call(call.__get__(model), (model,), args, kwargs)
         count("step", f"declined: a batch of more than {LARGEST_BATCH}")
     if steps := vars(model).get(_ATTRIBUTE):

@@ -7,6 +7,8 @@ import tiny_models
 from mlx_lm.generate import batch_generate, generate_step, speculative_generate_step
 from tiny_checkpoint import write_tiny_checkpoint
 
+import backend_cuda
+
 PROMPTS = [[3, 1, 4, 1, 5], [9, 2], [6, 5, 3, 5, 8, 9, 7, 9, 3, 2, 3], [8, 4, 6]]
 
 
@@ -27,6 +29,14 @@ def test_generate_step(cpu, twins, options):
     model = tiny_models.build("qwen3_moe")
     steps = lambda: generate_step(mx.array(PROMPTS[0]), model, max_tokens=20, **options)  # noqa: E731
     agree(twins, lambda: [token for token, _ in steps()], 16)
+
+
+def test_a_later_request_is_compiled_from_its_first_step(cpu):
+    model = tiny_models.build("llama")
+    list(generate_step(mx.array(PROMPTS[0]), model, max_tokens=30))
+    backend_cuda.reset_stats()
+    list(generate_step(mx.array(PROMPTS[2]), model, max_tokens=5, kv_bits=8, quantized_kv_start=100))
+    assert backend_cuda.stats()["step"] == {"replays": 6}
 
 
 def test_generate_from_a_checkpoint(cpu, twins, checkpoint):
