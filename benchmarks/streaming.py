@@ -43,9 +43,8 @@ def load(folder: Path, edge0: bool) -> tuple[Feed, Feed]:
     model, steps = load_model(folder)[0], list[Iterator[Any]]()
 
     def prefill(ids: list[int]) -> None:
-        steps[:] = [
-            generate_step(mx.array(ids), model, max_tokens=-1, sampler=lambda _: mx.random.randint(0, _TOKENS, [1]))
-        ]
+        prompt = mx.array([*ids, 0])  # mlx-lm decodes the last token of a prompt.
+        steps[:] = [generate_step(prompt, model, max_tokens=-1, sampler=lambda _: mx.random.randint(0, _TOKENS, [1]))]
         next(steps[0])
 
     return prefill, lambda _: next(steps[0])
