@@ -1,5 +1,6 @@
 """Experts in the host's memory: all of them, or the most recently used, with the rest read from disk on demand."""
 
+import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
@@ -26,6 +27,7 @@ class HostTier:
         self.parts, self.homes = [part.reshape(slots, -1) for part in parts], table.view(np.uint32)
         # An expert that is needed now must not queue behind those that are only expected.
         self._readers, self._early_readers = (ThreadPoolExecutor(_READERS, "edge0-read") for _ in range(2))
+        self._urgent = threading.Lock()
         self._held: OrderedDict[int, list[Future[None]]] = OrderedDict()  # Least recently used first.
         self._free, self._expected = list(range(slots)), set[int]()
         self.homes[:] = np.arange(len(spans)) % slots
@@ -51,6 +53,11 @@ class HostTier:
             shard, start, _ = self._spans[key][part]
             shard.read(start, self.parts[part][slot], forget=not self.is_complete)
 
+    def _read_early(self, key: int, slot: int, parts: Iterable[int]) -> None:
+        with self._urgent:
+            pass
+        self._read(key, slot, parts)
+
     def _confirm(self, keys: Iterable[int]) -> None:
         for shard in {span.shard for key in keys for span in self._spans[key]}:
             shard.confirm()
@@ -64,14 +71,17 @@ class HostTier:
             if len(self._expected) >= self.slots:
                 return
             self._expected.add(key)
-            self._start(key, self._expected, self._early_readers)
+            self._start(key, self._expected, early=True)
 
     def require(self, keys: Sequence[int]) -> None:
         """Return once the experts are in memory. They stay until the next call."""
         wanted, began = set(keys), time.perf_counter()
         self._expected -= wanted
+        missing = wanted - self._held.keys()
         for key in wanted:
-            self._start(key, wanted, self._readers)
+            self._start(key, wanted, early=False)
+        with self._urgent:
+            wait([read for key in missing for read in self._held[key]])
         for key in wanted:
             wait(self._held[key])
             if failure := next(filter(None, (read.exception() for read in self._held[key])), None):
@@ -81,7 +91,7 @@ class HostTier:
         self._confirm(wanted)
         count("experts", "disk stall us", round(1e6 * (time.perf_counter() - began)))
 
-    def _start(self, key: int, kept: set[int], readers: ThreadPoolExecutor) -> None:
+    def _start(self, key: int, kept: set[int], early: bool) -> None:
         if key in self._held:
             return self._held.move_to_end(key)
         if not self._free:
@@ -91,7 +101,8 @@ class HostTier:
         slot = self.homes[key] = self._free.pop()
         parts = range(len(self.parts))
         groups = (parts[start : start + _PARTS_PER_READ] for start in parts[::_PARTS_PER_READ])
-        self._held[key] = [readers.submit(self._read, key, slot, group) for group in groups]
+        readers, read = (self._early_readers, self._read_early) if early else (self._readers, self._read)
+        self._held[key] = [readers.submit(read, key, slot, group) for group in groups]
         count("experts", "disk reads")
         count("experts", "disk bytes", sum(span.size for span in self._spans[key]))
 
