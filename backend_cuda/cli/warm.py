@@ -51,8 +51,9 @@ def fill(model: Any, context: int, batch: int) -> None:
         list(generate_step(mx.zeros(length, mx.int32), model, max_tokens=compiled.WARM_UP + 3))
     for length in (2, *(each for each in doublings if each >= caches.SMALLEST_CAPACITY)):
         for size in range(1, batch + 1):
-            generator = BatchGenerator(model, max_tokens=compiled.BATCH_WARM_UP + 3)
-            generator.insert([[0] * (length + i) for i in range(size)])
+            generator = BatchGenerator(model)
+            answers = [compiled.BATCH_WARM_UP + 3 + i for i in range(size)]  # They leave the batch one by one.
+            generator.insert([[0] * (length + i) for i in range(size)], answers)
             while getattr(generator, "next_generated", generator.next)():
                 pass
             generator.close()
