@@ -141,7 +141,8 @@ def _prepare(
         return run(Operands(*arguments))
 
     derivable = differentiable(forward, partial(_vjp, layout, stream), partial(_jvp, layout, stream))
-    return lambda *arguments: (derivable if transforming() else forward)(*arguments)
+    plain = (isinstance(run, Product) and run.shortcut(operands)) or forward
+    return lambda *arguments: (derivable if transforming() else plain)(*arguments)
 
 
 def _clamped(layout: Layout, lhs: mx.array | None, rhs: mx.array | None) -> list[mx.array]:

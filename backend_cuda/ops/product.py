@@ -1,9 +1,10 @@
 """Run a quantized product on the GPU by its plan."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
@@ -63,6 +64,23 @@ class Product:
         if plan.kernel != "matvec":
             inputs += self._route(rhs, stream) if plan.routed else (x, x)
         return self._launches[global_scale is not None](inputs)[0]
+
+    def shortcut(self, like: Operands) -> Callable[..., mx.array] | None:
+        """Return this product as a bare launch, if operands of these types and shapes need nothing done to them."""
+        layout, problem = self.layout, self.layout.problem
+        typed = {each.dtype for each in (like.scales, like.biases) if each is not None} == {problem.format.scale_dtype}
+        right = layout.right.repeat or (
+            like.rhs is not None and (like.rhs.itemsize, like.rhs.shape) == (4, layout.batch)
+        )
+        plain = self.plan.kernel == "matvec" and not self.plan.terms and like.global_scale is None
+        if not (plain and typed and like.x.dtype == problem.x_dtype and layout.left.repeat and right):
+            return None
+        launch = self._launches[False]
+
+        def run(x: mx.array, w: mx.array, scales: mx.array, biases: Any, _lhs: Any, rhs: Any, _scale: Any) -> mx.array:
+            return launch((x, w, scales, x if biases is None else biases, x, x if rhs is None else rhs, x, x))[0]
+
+        return run
 
     @cached_property
     def _row_blocks(self) -> int:

@@ -20,7 +20,9 @@ def target(stream: Stream = None) -> Gpu | None:
     """Return the GPU behind ``stream``, or ``None`` where no kernel may run."""
     if backend.active != "cuda":
         return None
-    device = mx.default_device() if stream is None else getattr(stream, "device", stream)
+    if stream is None:
+        return _describe(repr(mx.default_device()))
+    device = getattr(stream, "device", stream)
     return _describe(repr(mx.Device(device) if isinstance(device, mx.DeviceType) else device))
 
 

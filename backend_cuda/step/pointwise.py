@@ -4,7 +4,7 @@ MLX takes seconds to compile each, which would be most of the wait for a first t
 """
 
 from collections.abc import Callable, Sequence
-from functools import cache, wraps
+from functools import cache, lru_cache, wraps
 from math import gcd, prod
 from typing import Any
 
@@ -13,7 +13,7 @@ import mlx.core as mx
 from backend_cuda.ops import shapeless as any_shape
 from backend_cuda.ops.layout import select
 from backend_cuda.runtime import device
-from backend_cuda.runtime.launch import C_TYPES, Kernel, ceil_div
+from backend_cuda.runtime.launch import C_TYPES, Kernel, Launch, Shape, ceil_div
 from backend_cuda.runtime.probe import Gpu
 from backend_cuda.runtime.tracing import transforming
 from backend_cuda.step import spelling
@@ -37,13 +37,18 @@ def compile(fun: Callable[..., Any], inputs: Any = None, outputs: Any = None, sh
         arrays = [each for each in values if not isinstance(each, _CONSTANTS)]
         if not gpu or any(type(each) is not mx.array for each in arrays) or transforming():
             return by_mlx(*args, **kwargs)
-        key = (*kwargs, *((x.dtype, *(n == 1 for n in x.shape)) if type(x) is mx.array else repr(x) for x in values))
+        key = (*kwargs, *((x.dtype, _ones(x.shape)) if type(x) is mx.array else repr(x) for x in values))
         if key not in graphs:
             graphs[key] = _trace(fun, args, kwargs, arrays)
         out = (graph := graphs[key]) and _launch(graph, arrays, gpu)
         return by_mlx(*args, **kwargs) if out is None else out
 
     return compiled
+
+
+@lru_cache(1024)
+def _ones(shape: Shape) -> tuple[bool, ...]:
+    return tuple(n == 1 for n in shape)
 
 
 def _trace(fun: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], arrays: list[mx.array]) -> Node | None:
@@ -77,19 +82,25 @@ def _slots(graph: Node) -> list[int]:
 
 def _launch(graph: Node, arrays: list[mx.array], gpu: Gpu) -> mx.array | None:
     arrays = [arrays[slot] for slot in _slots(graph)]
-    shape = mx.broadcast_shapes(*(x.shape for x in arrays))
-    size, selectors = prod(shape), [select(x.shape, shape, False) for x in arrays]
+    launch = _plan(graph, gpu, *[x.shape for x in arrays])
+    return launch(arrays)[0] if launch else None
+
+
+@lru_cache(1024)
+def _plan(graph: Node, gpu: Gpu, *shapes: Shape) -> Launch | None:
+    shape = mx.broadcast_shapes(*shapes)
+    size, selectors = prod(shape), [select(each, shape, False) for each in shapes]
     if not (0 < size < 2**31 and all(each.repeat for each in selectors)):
         return None
     width = 8 if gcd(size, 8) == 8 else 1
-    return _kernel(graph, tuple(x.size == size for x in arrays), width, gpu)(
-        arrays,
-        [shape],
-        [graph.dtype],
-        [*(n for each in selectors for n in (each.repeat, each.count)), size],
+    return _kernel(graph, tuple(prod(each) == size for each in shapes), width, gpu).bound(
+        (shape,),
+        (graph.dtype,),
+        (*(n for each in selectors for n in (each.repeat, each.count)), size),
+        repeated=shape[1:2] == (1,),  # One token of each sequence.
         blocks=(ceil_div(size, width * _THREADS),),
         threads=_THREADS,
-    )[0]
+    )
 
 
 @cache
