@@ -1,7 +1,6 @@
 """Time mlx-lm's LoRA training step, with its default adapters, on full-size models with random weights."""
 
 import argparse
-import os
 import time
 from functools import partial
 from statistics import median
@@ -9,12 +8,12 @@ from statistics import median
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
+import sides
 from mlx.optimizers import Adam
 from mlx_lm.lora import CONFIG_DEFAULTS
 from mlx_lm.tuner.trainer import default_loss
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
-import backend_cuda
 from backend_cuda.synthetic import models
 from backend_cuda.synthetic.configs import CONFIGS
 
@@ -56,20 +55,18 @@ def main() -> None:
     parser.add_argument("--layers", type=int, help="shorten the model")
     parser.add_argument("--no-stock", action="store_true", help="skip stock MLX, which compiles for up to a minute")
     args = parser.parse_args()
-    backend_cuda.activate(ours := backend_cuda.stats()["backend"] or "cuda")
-    variables = {key: value for key, value in os.environ.items() if key.startswith(("MLX_", "CUDA_"))}
+    sides.activate()
     print(f"{mx.device_info()['device_name']}, MLX {mx.__version__}, {args.batch} x {args.tokens} tokens")
     for name in args.models:
-        backend_cuda.activate(ours)
         model = models.build(name, **({"num_hidden_layers": args.layers} if args.layers else {})).freeze()
         linear_to_lora_layers(model, CONFIG_DEFAULTS["num_layers"], CONFIG_DEFAULTS["lora_parameters"])
         start = model.train().trainable_parameters()
         mx.eval(start)
         print(f"{name}, ours: {time_steps(model, args.batch, args.tokens, args.steps)}", flush=True)
         if not args.no_stock:
-            backend_cuda.deactivate()
-            os.environ.update(variables)  # Both runs get the same settings of MLX.
-            print(f"{name}, stock: {time_steps(model.update(start), args.batch, args.tokens, args.steps)}", flush=True)
+            with sides.stock():
+                figures = time_steps(model.update(start), args.batch, args.tokens, args.steps)
+            print(f"{name}, stock: {figures}", flush=True)
         del model, start
         mx.clear_cache()
 

@@ -34,7 +34,7 @@ def prefill(model: Any) -> float:
 
 
 def decode(model: Any, context: int, **options: Any) -> float:
-    return _rate(generate_step(prompt(context), model, max_tokens=-1, **options))
+    return rate(generate_step(prompt(context), model, max_tokens=-1, **options))
 
 
 def decode_batch(model: Any, batch: int) -> float:
@@ -50,7 +50,7 @@ def decode_batch(model: Any, batch: int) -> float:
             mx.async_eval(tokens)
             yield before.tolist()
 
-    return batch * _rate(steps(prompt(batch).astype(mx.uint32)[:, None]))
+    return batch * rate(steps(prompt(batch).astype(mx.uint32)[:, None]))
 
 
 def measure(model: Any, full: bool) -> Iterator[tuple[str, float]]:
@@ -73,7 +73,8 @@ def _is_projection(module: Any) -> bool:
     return type(module).__name__ in ("Linear", "QuantizedLinear")
 
 
-def _rate(steps: Iterator[Any]) -> float:
+def rate(steps: Iterator[Any]) -> float:
+    """Return steps per second, after enough of them for the step to compile."""
     list(islice(steps, _WARM_UP))
     began = time.perf_counter()
     return len(list(islice(steps, _TIMED))) / (time.perf_counter() - began)

@@ -69,11 +69,10 @@ class Product:
         """Return this product as a bare launch, if operands of these types and shapes need nothing done to them."""
         layout, problem = self.layout, self.layout.problem
         typed = {each.dtype for each in (like.scales, like.biases) if each is not None} == {problem.format.scale_dtype}
-        right = layout.right.repeat or (
-            like.rhs is not None and (like.rhs.itemsize, like.rhs.shape) == (4, layout.batch)
-        )
+        is_table = like.rhs is not None and (like.rhs.itemsize, like.rhs.shape) == (4, layout.batch)
+        paired = layout.left.repeat and (layout.right.repeat or is_table)
         plain = self.plan.kernel == "matvec" and not self.plan.terms and like.global_scale is None
-        if not (plain and typed and like.x.dtype == problem.x_dtype and layout.left.repeat and right):
+        if not (plain and typed and like.x.dtype == problem.x_dtype and paired):
             return None
         launch = self._launches[False]
 
