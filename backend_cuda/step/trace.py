@@ -47,6 +47,8 @@ def _reason(error: Exception) -> str:
     text = str(error).partition("\n")[0]
     if "Unable to get state for primitive" in text:
         return f"the primitive {text.split()[-1]}"
+    if isinstance(error, UnicodeDecodeError):  # MLX's exporter takes a kernel's image for text.
+        return "a custom kernel"
     if text.startswith(("[eval]", "[async_eval]")):
         return "the model reads a value of the step in Python"
     return f"tracing raised {type(error).__name__}: {text[:120]}"

@@ -35,6 +35,16 @@ def test_format(everywhere, format, dtype):
         assert {"matvec", "vecmat", "matmul", "route", "dequantize"} <= backend_cuda.stats()["kernels"].keys()
 
 
+@pytest.mark.parametrize(("group", "dtype"), [(32, "f16"), (64, "f32"), (128, "bf16")])
+def test_one_bit(everywhere, monkeypatch, group, dtype):
+    try:
+        mx.quantize(mx.ones((1, group)), group, 1)
+    except ValueError:
+        pytest.skip("this MLX has no 1-bit format")
+    monkeypatch.setitem(FORMATS, f"1bit-g{group}", ("affine", group, 1))
+    test_format(everywhere, f"1bit-g{group}", dtype)
+
+
 @pytest.mark.parametrize(("format", "k"), [("3bit-g32", 96), ("3bit-g64", 576), ("2bit-g32", 32), ("nvfp4", 48)])
 @pytest.mark.parametrize("rows", [1, 40])
 def test_rows_that_are_no_multiple_of_16_bytes(kernels, format, k, rows):

@@ -161,6 +161,7 @@ def test_equal_nodes_merge_and_idle_ones_go():
         (lambda x, i: [x if x.sum() > 0 else -x], "reads a value"),
         (lambda x, i: [mx.array(np.array(x + 1))], "reads a value"),
         (lambda x, i: [mx.array(memoryview(x))], "tracing raised"),
+        (lambda x, i: b"\x7fELF\xbe".decode(), "a custom kernel"),
         (lambda x, i: [x * product(ROW, (32, 64)).sum().item()], "reads a value"),
         (lambda x, i: [mx.quantized_matmul(x, *mx.quantize(x[0]))], "weights change"),
     ],
