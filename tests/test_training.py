@@ -32,6 +32,8 @@ def gradients(model):
 @pytest.fixture
 def adapted(request, uncompiled):
     """A model with adapters on every projection, and their gradients from stock MLX. It must precede the backend."""
+    if "moe" in request.param and mlx_lm.__version__ < "0.32" <= mx.__version__:
+        pytest.skip("stock MLX 0.32 refuses the gradient of this mlx-lm's router")
     model = tiny_models.build(request.param).freeze().train()
     with mx.stream(mx.cpu):
         linear_to_lora_layers(model, tiny_models.LAYERS, {"rank": 4, "scale": 2.0, "dropout": 0.0})
