@@ -54,7 +54,7 @@ class HostTier:
             shard.read(start, self.parts[part][slot], forget=not self.is_complete)
 
     def _read_early(self, key: int, slot: int, parts: Iterable[int]) -> None:
-        with self._urgent:
+        with self._urgent:  # `require` holds it while its own reads are under way.
             pass
         self._read(key, slot, parts)
 

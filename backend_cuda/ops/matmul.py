@@ -113,7 +113,7 @@ def _stock(operands: Operands, options: tuple[Any, ...], stream: Stream, hint: b
 def _prepare(
     operands: Operands, options: tuple[Any, ...], gpu: Gpu | None, stream: Stream, whole: Whole = None
 ) -> Callable[..., mx.array]:
-    x, w, scales, biases, lhs, rhs, _ = operands
+    x, w, scales, biases, lhs, rhs, global_scale = operands
     op = "quantized_matmul" if lhs is None and rhs is None else "gather_qmm"
     if min(x.ndim, w.ndim - 1, scales.ndim - 1) < 1:
         raise ValueError(
@@ -135,7 +135,8 @@ def _prepare(
     if not (layout.left.count and layout.right.count):
         raise ValueError(f"[{op}] Cannot gather from an empty stack: x has shape {x.shape} and w {w.shape}.")
     problem = replace(layout.problem, items=whole[0], matrices=whole[1]) if whole else layout.problem
-    run = Product(layout, plan.choose(problem, gpu), gpu, stream) if gpu else partial(reference, layout)
+    scaled = global_scale is not None
+    run = Product(layout, plan.choose(problem, gpu), gpu, stream, scaled) if gpu else partial(reference, layout)
 
     def forward(*arguments: Any) -> mx.array:
         return run(Operands(*arguments))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from math import prod
 from typing import Any, NamedTuple
 
@@ -42,12 +42,13 @@ def split(x: mx.array, terms: int, gpu: Gpu, stream: Stream) -> list[mx.array]:
 
 @dataclass(frozen=True)
 class Product:
-    """A product of fixed shapes, ready to launch."""
+    """A product of fixed shapes, ready to launch. ``scaled`` means that its operands have a global scale."""
 
     layout: Layout
     plan: Plan
     gpu: Gpu
     stream: Stream = None
+    scaled: bool = False
 
     def __call__(self, operands: Operands) -> mx.array:
         layout, plan, problem, stream = self.layout, self.plan, self.layout.problem, self.stream
@@ -63,7 +64,7 @@ class Product:
         inputs.append(x if global_scale is None else global_scale)
         if plan.kernel != "matvec":
             inputs += self._route(rhs, stream) if plan.routed else (x, x)
-        return self._launches[global_scale is not None](inputs)[0]
+        return self._launch(inputs)[0]
 
     def shortcut(self, like: Operands) -> Callable[..., mx.array] | None:
         """Return this product as a bare launch, if operands of these types and shapes need nothing done to them."""
@@ -71,10 +72,10 @@ class Product:
         typed = {each.dtype for each in (like.scales, like.biases) if each is not None} == {problem.format.scale_dtype}
         is_table = like.rhs is not None and (like.rhs.itemsize, like.rhs.shape) == (4, layout.batch)
         paired = layout.left.repeat and (layout.right.repeat or is_table)
-        plain = self.plan.kernel == "matvec" and not self.plan.terms and like.global_scale is None
+        plain = self.plan.kernel == "matvec" and not self.plan.terms and not self.scaled
         if not (plain and typed and like.x.dtype == problem.x_dtype and paired):
             return None
-        launch = self._launches[False]
+        launch = self._launch
 
         def run(x: mx.array, w: mx.array, scales: mx.array, biases: Any, _lhs: Any, rhs: Any, _scale: Any) -> mx.array:
             return launch((x, w, scales, x if biases is None else biases, x, x if rhs is None else rhs, x, x))[0]
@@ -88,15 +89,13 @@ class Product:
             return problem.items // plan.tokens + problem.matrices
         return problem.items * ceil_div(problem.m, plan.tokens)
 
-    @cached_property
-    def _scalars(self) -> list[tuple[int, ...]]:
-        """The scalar arguments without and with a global scale."""
+    def _scalars(self) -> tuple[int, ...]:
         problem, left, right = self.layout.problem, self.layout.left, self.layout.right
         sizes = [problem.items, problem.m, problem.n, left.repeat, left.count, right.repeat, right.count]
         routed = self._row_blocks * self.plan.routed
         few = [self.plan.block_rows, self.plan.ways.bit_length() - 1]
         own = {"matvec": few, "matmul": [routed]}.get(self.plan.kernel, [routed, problem.k])
-        return [(*sizes, scaled, *own) for scaled in (0, 1)]
+        return (*sizes, int(self.scaled), *own)
 
     @cached_property
     def kernel(self) -> Kernel:
@@ -124,19 +123,20 @@ class Product:
         )
 
     @cached_property
-    def _launches(self) -> list[Launch]:
+    def _launch(self) -> Launch:
         problem, plan = self.layout.problem, self.plan
         # The shapes of a decode step's weights recur. A prompt's and a quantized KV cache's do not.
         repeated = plan.kernel == "matvec" and (problem.gathered or problem.items == 1) and self.stream is None
-        bound = partial(
-            self.kernel.bound,
+        return self.kernel.bound(
             (self.layout.out_shape,),
             (problem.out_dtype,),
+            self._scalars(),
+            repeated=repeated,
             blocks=grid(ceil_div(problem.n, plan.block_rows), self._row_blocks),
             threads=32 * plan.warps,
             shared=shared_bytes(plan, problem.format),
+            stream=self.stream,
         )
-        return [bound(scalars, repeated=repeated, stream=self.stream) for scalars in self._scalars]
 
     def _route(self, rhs: mx.array, stream: Stream) -> list[mx.array]:
         problem, threads = self.layout.problem, 512
