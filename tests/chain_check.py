@@ -26,7 +26,7 @@ def assert_matches(outputs, arrays, integers=(), tolerance=1e-4):
     with mx.stream(mx.cpu):
         expected = [exact(each) for each in reference.build(outputs)(copied(arrays), integers)]
     for node, got, wanted in zip(outputs, first, expected, strict=True):
-        assert got.shape == node.shape
+        assert got.shape == (wanted.shape if node.op == "cache_write" else node.shape)
         scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=0) * mx.issubdtype(node.dtype, mx.floating)
         np.testing.assert_allclose(got, wanted, rtol=0, atol=tolerance * scale, err_msg=repr(node))
     if mx.default_device() == mx.gpu:  # On a GPU, the host's reads have moved the weights by now.

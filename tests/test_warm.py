@@ -14,9 +14,9 @@ import contextlib, json, backend_cuda
 with __import__("emulator").emulating() if {emulated} else contextlib.nullcontext():
     import mlx_lm
     from backend_cuda.cli import main, warm
-    from backend_cuda.step import caches
+    from backend_cuda.step import clocks
     warm.select_backend = lambda: backend_cuda.stats()["backend"]  # The emulator has no driver to find.
-    caches.SMALLEST_CAPACITY = 32
+    clocks.SMALLEST_CAPACITY = 32
     {action}
     print(json.dumps(backend_cuda.stats()))
 """

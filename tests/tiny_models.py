@@ -220,7 +220,8 @@ def prefilled(model, lengths=5):
 
 def traced_step(model, cache, step_tokens):
     """Return a decode step's graph, arrays and integers. The outputs are the caches' new arrays, then the logits."""
-    session = Session(cache)
+    session = Session(cache, step_tokens.shape[1], rounded=True)
+    step_tokens = session.padded(step_tokens)
     outputs = trace_step(lambda stand_ins, arrays: [model(arrays[0], cache=stand_ins)], session, [step_tokens])
     session.prepare()
     arrays, integers = [*session.arrays, step_tokens], session.integers()

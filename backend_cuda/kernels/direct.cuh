@@ -11,7 +11,7 @@ template <class F, class Tile, int ROWS, bool WHOLE, bool SEVERAL> struct Direct
   static constexpr int BOTH = Tile::K_GROUPS | Tile::GROUPS;
   static constexpr int SHARING = least(BOTH & -BOTH, int(4 / sizeof(Scale))), SCALE_BYTES = SHARING * sizeof(Scale);
   static constexpr int PIECES = Tile::ROW_WORDS / Tile::WORDS, SHARES = Tile::GROUPS / SHARING;
-  static constexpr int SCALE_LOADS = ceil_div(ROWS * SHARES, 32);
+  static constexpr int SCALE_LOADS = ceil_div(ROWS * SHARES, 32), PLANES = !Tile::DENSE + F::BIASED;
 
   static DEVICE bool can_read(const Weights<F>& w) {
     return is_aligned(w.codes, 4 * Tile::WORDS) && is_aligned(w.scales, SCALE_BYTES) && (!F::BIASED || is_aligned(w.biases, SCALE_BYTES));
@@ -38,7 +38,7 @@ template <class F, class Tile, int ROWS, bool WHOLE, bool SEVERAL> struct Direct
       const bool valid = (WHOLE || at.row < rows) && (!Tile::RAGGED || piece + at.column < K_PIECES);
       stream_async<Tile::WORDS>(&shared.codes[at.slot][Tile::permuted(at.slot, Tile::WORDS * at.column)], from, valid);
     }
-    UNROLL for (int i = 0; i < SCALE_LOADS * (1 + F::BIASED); ++i) {
+    UNROLL for (int i = 0; i < SCALE_LOADS * PLANES; ++i) {
       const auto at = Tile::template place<SHARES>(i % SCALE_LOADS, K_SHARES, 0);
       if (ROWS * SHARES % 32 && at.row >= ROWS) continue;
       const void* from = row_address(i < SCALE_LOADS ? w.scales : w.biases, row * K_SHARES + share + at.varying + at.fixed, SCALE_BYTES);
@@ -51,7 +51,7 @@ template <class F, class Tile, int ROWS, bool WHOLE, bool SEVERAL> struct Direct
   // After this thread's copies have landed. Slabs start a multiple of four rows into `w`, so the row does not matter.
   static DEVICE void settle(typename Tile::Shared& shared, const Weights<F>& w, u32 k) {
     if constexpr (!ASYNC) return;
-    UNROLL for (int i = 0; i < SCALE_LOADS; ++i) {
+    UNROLL for (int i = 0; i < SCALE_LOADS * !Tile::DENSE; ++i) {
       const auto at = Tile::template place<SHARES>(i, Tile::K_GROUPS / SHARING, 0);
       if (ROWS * SHARES % 32 && at.row >= ROWS) break;
       const auto words = shared.scale_bias[SHARING * at.column][at.slot];

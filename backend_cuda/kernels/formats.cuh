@@ -90,6 +90,14 @@ template <int BITS_, int GROUP_> struct Minifloat {
   }
 };
 
+// Unquantized half-precision weights, for the step compiler's products. They go to the tensor cores as they are.
+struct Dense {
+  static constexpr int BITS = 16, GROUP = 64;
+  static constexpr bool BIASED = false;
+  using Scale = u8;  // Never read.
+  static DEVICE float scale(Scale) { return 1.0f; }
+};
+
 // nvfp4's global scale is the tensor's largest magnitude, which the largest scale times the largest code stands for.
 DEVICE float tensor_scale(float global_scale) { return global_scale / (448.0f * 6.0f); }
 

@@ -12,17 +12,19 @@
 // to H first, which is faster with many columns. K is the length of a whole row.
 template <class F, class H, int ROWS, int DEPTH, int K, bool PRECISE, Pairing PAIRING = NEIGHBOURS> struct Slab {
   static constexpr int TILES = ROWS / 16, K_WORDS = K / 16 * F::BITS / 2, K_GROUPS = K / F::GROUP;
-  static constexpr bool RAGGED = K % DEPTH != 0;
+  static constexpr bool RAGGED = K % DEPTH != 0, DENSE = same<F, Dense>;
   static constexpr int ROW_WORDS = DEPTH * F::BITS / 32, GROUPS = most(DEPTH / F::GROUP, 1);
   // The widest load that both lengths are a multiple of. The codes must be aligned to it.
   static constexpr int WORDS = (K_WORDS | ROW_WORDS) % 4 == 0 ? 4 : (K_WORDS | ROW_WORDS) % 2 == 0 ? 2 : 1;
   // The lanes of one read must fall in different banks. Padding does that, but then an asynchronous copy fetches
-  // half of its sectors twice, so rows of 4-bit codes permute their 16-byte pieces instead.
-  static constexpr int PITCH = F::BITS == 4 ? ROW_WORDS : ceil_div(ROW_WORDS, 8) * 8 + (F::BITS == 8 ? 8 : 4);
-  static DEVICE u32 permuted(u32 slot, u32 word) { return F::BITS == 4 ? word ^ slot % 8 * ROW_WORDS / 32 * 4 : word; }
+  // half of its sectors twice, so rows of 4 or 16 bits permute their 16-byte pieces instead.
+  static constexpr int PITCH = F::BITS == 4 || DENSE ? ROW_WORDS : ceil_div(ROW_WORDS, 8) * 8 + (F::BITS == 8 ? 8 : 4);
+  static DEVICE u32 permuted(u32 slot, u32 word) {
+    return word ^ (F::BITS == 4 ? slot % 8 * ROW_WORDS / 32 * 4 : DENSE ? slot % 2 * 16 : 0);
+  }
   static constexpr int LOADS = ceil_div(ROWS * ROW_WORDS / WORDS, 32), SCALE_LOADS = ceil_div(ROWS * GROUPS, 32);
   // An MMA spans two groups of 16, but their scaled codes are exact in H.
-  static constexpr bool FOLDED = !PRECISE || F::GROUP < 32;
+  static constexpr bool FOLDED = !PRECISE || F::GROUP < 32 || DENSE;
   static constexpr int CHUNKS = F::GROUP >= 64 ? 2 : 1;  // Runs of 32 codes that share one scale.
 
   struct alignas(128) Shared {
@@ -45,7 +47,7 @@ template <class F, class H, int ROWS, int DEPTH, int K, bool PRECISE, Pairing PA
       if (RAGGED) codes[i] = {};
       if (at.row < rows && (!RAGGED || at.column < K_WORDS / WORDS)) codes[i] = load_once<WORDS>(from);
     }
-    UNROLL for (int i = 0; i < SCALE_LOADS; ++i) {
+    UNROLL for (int i = 0; i < SCALE_LOADS * !DENSE; ++i) {
       const Place at = place<GROUPS>(i, K_GROUPS, k / F::GROUP);
       if (RAGGED) scales[i] = biases[i] = {};
       if (at.row < rows && (!RAGGED || at.column < K_GROUPS)) {
@@ -73,7 +75,7 @@ template <class F, class H, int ROWS, int DEPTH, int K, bool PRECISE, Pairing PA
       const Place at = place<ROW_WORDS / WORDS>(i, 0, 0);
       if (at.row < ROWS) *reinterpret_cast<Vector<u32, WORDS>*>(&shared.codes[at.slot][permuted(at.slot, WORDS * at.column)]) = codes[i];
     }
-    UNROLL for (int i = 0; i < SCALE_LOADS; ++i) {
+    UNROLL for (int i = 0; i < SCALE_LOADS * !DENSE; ++i) {
       const Place at = place<GROUPS>(i, 0, 0);
       if (at.row >= ROWS) break;
       shared.scale_bias[at.column][at.slot] = widened(scales[i], biases[i]);
@@ -98,12 +100,17 @@ template <class F, class H, int ROWS, int DEPTH, int K, bool PRECISE, Pairing PA
       UNROLL for (int r = 0; r < 2 * TILES; ++r) {
         const u32* words = shared.codes[8 * r + g] + permuted(g, (first + c) * F::BITS);
         u32 pairs[4];
-        F::template codes<H, PAIRING>(IN_ORDER ? read_across_units<F::BITS>(words, t) : read_unit<F::BITS>(words, t), pairs);
+        if constexpr (DENSE) {
+          const Words4 unit = reinterpret_cast<const Words4*>(words)[t];
+          UNROLL for (int i = 0; i < 4; ++i) pairs[i] = unit.at[i];
+        } else {
+          F::template codes<H, PAIRING>(IN_ORDER ? read_across_units<F::BITS>(words, t) : read_unit<F::BITS>(words, t), pairs);
+        }
         UNROLL for (int i = 0; i < 4; ++i) {
           const u32 code = 32 * first + (F::GROUP < 32 ? 8 * (IN_ORDER ? i : t) : 0);
           const auto group = scale_bias[r / 2][r % 2] = shared.scale_bias[code / F::GROUP][8 * r + g];
           a[r / 2][2 * c + i / 2][2 * (i % 2) + r % 2] =
-              FOLDED ? pair_fma<H>(pairs[i], group.at[0], group.at[1]) : pairs[i];
+              FOLDED && !DENSE ? pair_fma<H>(pairs[i], group.at[0], group.at[1]) : pairs[i];
         }
       }
     }

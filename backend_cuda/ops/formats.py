@@ -26,12 +26,16 @@ class Format:
     def __str__(self) -> str:
         if self.mode == "affine":
             return f"Affine<{self.bits}, {self.group_size}, {C_TYPES[self.scale_dtype]}>"
-        return f"Minifloat<{self.bits}, {self.group_size}>"
+        return "Dense" if self == DENSE else f"Minifloat<{self.bits}, {self.group_size}>"
 
     @property
     def keywords(self) -> dict[str, Any]:
         """The arguments that name this format to MLX."""
         return {"group_size": self.group_size, "bits": self.bits, "mode": self.mode}
+
+
+DENSE = Format("dense", 64, 16, mx.uint8)
+"""Half-precision weights that are not quantized, and so have no scales."""
 
 
 def format_of(

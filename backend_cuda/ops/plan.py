@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import mlx.core as mx
 
-from backend_cuda.ops.formats import Format
+from backend_cuda.ops.formats import DENSE, Format
 from backend_cuda.runtime.launch import ceil_div
 from backend_cuda.runtime.probe import Gpu
 
@@ -75,7 +75,7 @@ def pairing(format: Format, x_dtype: mx.Dtype, out_dtype: mx.Dtype) -> str:
 
 def slab_bytes(format: Format, rows: int, depth: int) -> int:
     """Return the size of ``Slab::Shared``."""
-    pitch = depth // 8 if format.bits == 4 else ceil_div(depth * format.bits, 256) * 8 + (8 if format.bits == 8 else 4)
+    pitch = ceil_div(depth * format.bits, 256) * 8 + {4: 0, 8: 8, 16: 0}.get(format.bits, 4)
     return ceil_div(4 * rows * pitch + 8 * max(depth // format.group_size, 1) * (rows + 2), 128) * 128
 
 
@@ -162,7 +162,8 @@ def share_rows(format: Format, n: int, k: int, columns: int, blocks: int) -> Pla
     """Deal one matrix out to about ``blocks`` blocks of ``matvec.cuh``, so that each warp has the fewest slabs."""
     rows, depth = (16, 256) if columns <= 8 else (32, 128)  # More rows per warp read x fewer times.
     plan = Plan("matvec", columns=columns, warps=8, rows=rows, depth=depth)
-    plan = replace(plan, depth=depth // 2) if slab_bytes(format, rows, depth) > 3600 else plan
+    if slab_bytes(format, rows, depth) > 3600:
+        plan = replace(plan, depth=64 if format == DENSE else depth // 2)
     wanted, slabs = ceil_div(ceil_div(n, rows), max(blocks, 1)), ceil_div(k, plan.depth)
 
     def option(ways: int) -> tuple[int, int, int]:

@@ -13,32 +13,20 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import islice
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from backend_cuda.ops.numbers import on_device
+from backend_cuda.step import clocks
+from backend_cuda.step.clocks import Clock, buffers_of, fields_of
 from backend_cuda.step.graph import Unsupported
 
-SMALLEST_CAPACITY = 1024
-"""Capacities are this times a power of two."""
-
 _MODULE = "mlx_lm.models.cache"
-_KV = ("KVCache", "RotatingKVCache", "BatchKVCache", "BatchRotatingKVCache")
+_UNBATCHED_KV = ("KVCache", "RotatingKVCache", "QuantizedKVCache")
+_KV = (*_UNBATCHED_KV, "BatchKVCache", "BatchRotatingKVCache")
 _EXPOSING = frozenset({"keys", "values", "__dict__", "__reduce__", "__reduce_ex__", "__getstate__"})
 
 Spec = tuple[tuple[int, ...], mx.Dtype]
-
-
-class Track(NamedTuple):
-    """What a program must know of KV caches that move together."""
-
-    capacity: int
-    window: int | None
-    keep: int
-    batch: int | None
-    """``None`` unless each sequence has its own offset."""
 
 
 class Layer(NamedTuple):
@@ -48,38 +36,8 @@ class Layer(NamedTuple):
     specs: tuple[Spec | None, ...] = ()
     track: int | None = None
     children: tuple[Any, ...] | None = None
-
-
-@dataclass
-class _Clock:
-    """Where KV caches stand: the tokens they have seen, padding included, and the row after the newest."""
-
-    track: Track
-    offset: int
-    index: int
-    shifts: tuple[int, ...] = ()
-    """Each sequence's own offset, less ``offset``."""
-    firsts: tuple[int, ...] = ()
-    """The tokens of padding that each sequence began with."""
-
-    @property
-    def used(self) -> int:
-        return min(self.offset, self.track.capacity)
-
-    @property
-    def position(self) -> int:
-        return self.track.keep if self.index == self.track.window else self.index
-
-    def write(self, fields: dict[str, Any]) -> None:
-        if self.track.window or self.track.batch:
-            fields["_idx"] = self.index
-        if not self.track.batch:
-            fields["offset"] = self.offset
-            return
-        fields["offset"] = mx.array([self.offset + shift for shift in self.shifts])
-        fields["left_padding"] = mx.array([first - self.offset + self.used for first in self.firsts])
-        if self.track.window:
-            fields["_offset"], fields["rotated"] = self.offset, self.offset > self.index
+    packing: tuple[int, int] | None = None
+    """A quantized cache's group size and bits."""
 
 
 @dataclass
@@ -101,7 +59,7 @@ class _Watch:
     reference: Any
     flight: _Flight
     session: "Session | None"
-    clock: _Clock | None
+    clock: Clock | None
 
 
 watched: dict[int, _Watch] = {}
@@ -111,8 +69,8 @@ def touch(cache: Any, name: str, setting: bool) -> None:
     """Prepare for someone to get or set an attribute of a watched cache."""
     watch = watched[id(cache)]
     if not setting and name == "offset" and watch.session and watch.clock and not watch.clock.track.batch:
-        watch.clock.write(_fields(cache))  # Hand-written loops read it at every step.
-    elif setting or name in _EXPOSING or name in _fields(cache):  # A method or property reports what it reads.
+        watch.clock.write(fields_of(cache))  # Hand-written loops read it at every step.
+    elif setting or name in _EXPOSING or name in fields_of(cache):  # A method or property reports what it reads.
         _release(id(cache), name in _EXPOSING)
 
 
@@ -139,15 +97,17 @@ def is_caches(value: Sequence[Any]) -> bool:
     return any(kind.__module__ == _MODULE for kind in type(first).__mro__)
 
 
-def session_of(caches: Sequence[Any]) -> "Session":
+def take_several(caches: Sequence[Any]) -> bool:
+    """Say whether a step may add several tokens to these caches, as speculative decoding does."""
+    return all(type(each).__name__ in _UNBATCHED_KV and fields_of(each).get("keys") is not None for each in caches)
+
+
+def session_of(caches: Sequence[Any], tokens: int, rounded: bool) -> "Session":
     """Return the running session of these caches, or else a new one that has not begun."""
     ids = list(map(id, caches))
     watch = watched.get(next((key for key in ids if key != id(None)), 0))
-    return watch.session if watch and watch.session and watch.session.ids == ids else Session(caches)
-
-
-def _fields(cache: Any) -> dict[str, Any]:
-    return object.__getattribute__(cache, "__dict__")
+    session = watch.session if watch else None
+    return session if session and session.purpose == (ids, tokens, rounded) else Session(caches, tokens, rounded)
 
 
 def _leaves(caches: Sequence[Any]) -> Iterator[Any]:
@@ -159,97 +119,48 @@ def _leaves(caches: Sequence[Any]) -> Iterator[Any]:
             _release(id(cache), False)
             yield cache
             if kind.__name__ == "CacheList":
-                yield from _leaves(_fields(cache)["caches"])
-
-
-def _read_vectors(caches: Sequence[Any]) -> dict[int, tuple[int, ...]]:
-    """Return the values of the caches' offsets and paddings by the arrays' ids, waiting for the device once."""
-    found = (_fields(cache).get(name) for cache in caches for name in ("offset", "left_padding"))
-    arrays = [each for each in found if isinstance(each, mx.array)]
-    if any(each.ndim != 1 for each in arrays):
-        raise Unsupported("a cache whose offset is not a number or a vector")
-    values = iter(mx.concatenate(arrays).tolist() if arrays else ())
-    return {id(each): tuple(islice(values, each.size)) for each in arrays}
-
-
-def _read_clock(cache: Any, vectors: dict[int, tuple[int, ...]]) -> _Clock:
-    fields, batched = _fields(cache), type(cache).__name__.startswith("Batch")
-    if fields["keys"] is None:
-        raise Unsupported("an empty cache")
-    if fields.get("_lengths") is not None or fields.get("_right_padding") is not None:
-        raise Unsupported("a cache that is padded on the right")
-    offset = fields.get("_offset", fields["_idx"]) if batched else fields["offset"]
-    window, keep, index = fields.get("max_size"), fields.get("keep", 0), fields.get("_idx", offset)
-    if type(offset) is not int or fields["keys"].ndim != 4 or fields["keys"].shape[:3] != fields["values"].shape[:3]:
-        raise Unsupported("a cache in an unexpected state")
-    rows = stored = fields["keys"].shape[2]
-    if window and offset >= window:
-        index = window if rows > window else index  # A prefill leaves extra rows, which the next step drops.
-        sound = rows >= window > keep and keep <= index <= window
-        sound &= not batched or index == window or fields["rotated"]
-    else:
-        stored = offset
-        sound = index == offset <= rows <= (window or rows) and not fields.get("rotated")
-    if not sound:
-        raise Unsupported("a cache in an unexpected state")
-    capacity = SMALLEST_CAPACITY << (offset // SMALLEST_CAPACITY).bit_length()
-    if id(cache) in watched:  # A trim does not shrink the buffer.
-        capacity = max(capacity, rows)
-    track = Track(min(capacity, window or capacity), window, keep, len(fields["keys"]) if batched else None)
-    if not batched:
-        return _Clock(track, offset, index)
-    shifts = tuple(each - offset for each in vectors[id(fields["offset"])])
-    firsts = tuple(each + offset - stored for each in vectors[id(fields["left_padding"])])
-    return _Clock(track, offset, index, shifts, firsts)
-
-
-def _copied(buffer: mx.array, clock: _Clock) -> mx.array:
-    """Return a new buffer of the clock's capacity. A concatenation never shares its memory."""
-    (batch, heads, rows, width), (capacity, _, keep, _) = buffer.shape, clock.track
-    if clock.used == capacity:
-        return mx.concatenate([buffer[:, :, :keep], buffer[:, :, rows - capacity + keep :]], axis=2)
-    unused = mx.broadcast_to(on_device(0.0, buffer.dtype), (batch, heads, capacity - clock.used, width))
-    return mx.concatenate([buffer[:, :, : clock.used], unused], axis=2)
+                yield from _leaves(fields_of(cache)["caches"])
 
 
 class Session:
     """A run of steps on one list of caches.
 
     A step takes ``arrays`` and ``integers()``. The arrays are the KV buffers in order and the ``stacks``, which the
-    step returns anew, and then the shifts and firsts of each batched track. The integers are each track's offset,
-    position and length.
+    step returns anew, and then the shifts and firsts of each batched track. The integers are each track's.
+
+    Each step adds ``tokens`` to every sequence. If it is ``rounded``, one program serves batches of several sizes: the
+    last sequence is computed again, up to a power of two. KV buffers do not hold those repeats.
     """
 
-    def __init__(self, caches: Sequence[Any]) -> None:
+    def __init__(self, caches: Sequence[Any], tokens: int = 1, rounded: bool = False) -> None:
         leaves = list(_leaves(caches))
         if len(set(map(id, leaves))) < len(leaves):
             raise Unsupported("a cache that several layers share")
-        self.ids = list(map(id, caches))
-        self._clocks: list[_Clock] = []
-        self._members: list[tuple[Any, _Clock | None, tuple[Spec | None, ...]]] = []
+        self.purpose, self.tokens = (list(map(id, caches)), tokens, rounded), tokens
+        sizes = {len(x) if x.ndim else 0 for cache in leaves for x in _arrays(fields_of(cache))}
+        self.sequences = max(sizes, default=1)
+        self._rounded = rounded and len(sizes) == 1 and not any(type(x).__name__ in _UNBATCHED_KV for x in leaves)
+        self.repeats = clocks.rounded_up(self.sequences) - self.sequences if self._rounded else 0
+        self._clocks: list[Clock] = []
+        self._members: list[tuple[Any, Clock | None, tuple[Spec | None, ...]]] = []
         self._flight: _Flight | None = None
         self.arrays: list[mx.array] = []
-        vectors = _read_vectors(leaves)
+        vectors = clocks.read_vectors(leaves)
         self.layers = tuple(self._describe(cache, vectors) for cache in caches)
         self.tracks = tuple(clock.track for clock in self._clocks)
-        self.stacks = Counter(spec for _, _, specs in self._members for spec in specs if spec)
+        self.stacks = Counter(spec for _, clock, specs in self._members for spec in specs if spec and not clock)
         """How many recurrent states have each shape and dtype. MLX's time per launch is quadratic in its outputs."""
-        self._buffers = sum(2 for _, clock, _ in self._members if clock)
+        self._buffers = sum(len(specs) for _, clock, specs in self._members if clock)
         self.signature = repr((self.layers, self.tracks))
         """Equal for sessions that one program can serve. Text, because Python remembers its hash."""
 
     def _describe(self, cache: Any, vectors: dict[int, tuple[int, ...]]) -> Layer | None:
         if cache is None:
             return None
-        kind, fields, reference = type(cache), _fields(cache), weakref.ref(cache)
+        kind, fields, reference = type(cache), fields_of(cache), weakref.ref(cache)
         if kind.__name__ in _KV:
-            if (clock := _read_clock(cache, vectors)) not in self._clocks:
-                self._clocks.append(clock)
-            track, buffers = self._clocks.index(clock), (fields["keys"], fields["values"])
-            self._members.append((reference, self._clocks[track], ()))
-            return Layer(
-                kind, tuple(((*x.shape[:2], clock.track.capacity, x.shape[3]), x.dtype) for x in buffers), track
-            )
+            clock = clocks.read_clock(cache, vectors, self.tokens, self._rounded, id(cache) in watched)
+            return self._describe_kv(cache, clock)
         if kind.__name__ == "CacheList":
             self._members.append((reference, None, ()))
             return Layer(kind, children=tuple(self._describe(child, vectors) for child in fields["caches"]))
@@ -258,13 +169,28 @@ class Session:
             raise Unsupported("a recurrent cache that is still in its padding")
         if not all(isinstance(x, mx.array) for x in _states(fields)):
             raise Unsupported("a recurrent cache that holds more than arrays")
-        specs = tuple(x if x is None else (x.shape, x.dtype) for x in fields["cache"])
-        self._members.append((reference, None, specs))
-        return Layer(kind, specs)
+        states = tuple(x if x is None else (self.padded(x).shape, x.dtype) for x in fields["cache"])
+        self._members.append((reference, None, states))
+        return Layer(kind, states)
 
-    @property
-    def batch(self) -> int:
-        return max((spec[0][0] for layer in flat(self.layers) for spec in layer.specs if spec and spec[0]), default=1)
+    def _describe_kv(self, cache: Any, clock: Clock) -> Layer:
+        fields, (capacity, _, _, batch, _) = fields_of(cache), clock.track
+        packing = (fields["group_size"], fields["bits"]) if "bits" in fields else None
+        if packing and packing[1] not in (2, 4, 8):
+            raise Unsupported("a quantized cache of other than 2, 4 or 8 bits")
+        if clock not in self._clocks:
+            self._clocks.append(clock)
+        track = self._clocks.index(clock)
+        specs = tuple(((batch or len(x), x.shape[1], capacity, x.shape[3]), x.dtype) for x in buffers_of(fields))
+        self._members.append((weakref.ref(cache), self._clocks[track], specs))
+        return Layer(type(cache), specs, track, packing=packing)
+
+    def padded(self, x: mx.array) -> mx.array:
+        """Repeat the last sequence's part of ``x``."""
+        return mx.concatenate([x, mx.broadcast_to(x[-1:], (self.repeats, *x.shape[1:]))]) if self.repeats else x
+
+    def unpadded(self, x: mx.array) -> mx.array:
+        return x[: self.sequences] if self.repeats else x
 
     def slots(self, count: int) -> list[int]:
         """Return the slots of ``count`` arrays that follow the session's own."""
@@ -272,7 +198,7 @@ class Session:
         return list(range(first, first + count))
 
     def integers(self) -> list[int]:
-        return [n for c in self._clocks for n in (c.offset, c.position, min(c.offset + 1, c.track.capacity))]
+        return [n for clock in self._clocks for n in clock.integers()]
 
     def prepare(self) -> None:
         """Own the caches' buffers, and order the next step after the last."""
@@ -286,25 +212,24 @@ class Session:
         flight, states = _Flight(stream), list[mx.array]()
         for reference, clock, _ in self._members:
             cache = reference()
-            key, fields = id(cache), _fields(cache)
+            key, fields = id(cache), fields_of(cache)
             if watch := watched.get(key):
                 watch.flight.order_before(stream)
-            if clock and not (watch and fields["keys"].shape[2] == clock.track.capacity):
-                fields["keys"], fields["values"] = _copied(fields["keys"], clock), _copied(fields["values"], clock)
-            self.arrays += (fields["keys"], fields["values"]) if clock else ()
-            states += _states(fields)
+            if clock and not (watch and buffers_of(fields)[0].shape[2] == clock.track.capacity):
+                clocks.set_buffers(fields, [clocks.copied(buffer, clock) for buffer in buffers_of(fields)])
+            self.arrays += buffers_of(fields) if clock else ()
+            states += map(self.padded, _states(fields))
             watched[key] = _Watch(weakref.ref(cache, partial(_died, key)), flight, self, clock)
         self.arrays += stacked(states)
-        self.arrays += (mx.array(each) for c in self._clocks if c.track.batch for each in (c.shifts, c.firsts))
+        vectors = (each for clock in self._clocks if clock.track.batch for each in (clock.shifts, clock.firsts))
+        self.arrays += (mx.array(each + each[-1:] * self.repeats) for each in vectors)
         return flight
 
     def advance(self, arrays: Sequence[mx.array], results: list[mx.array]) -> None:
         """Take the caches' new arrays from a step that returned ``results``."""
         assert self._flight
         self.arrays[: len(arrays)], self._flight.results = arrays, results
-        for clock in self._clocks:
-            clock.offset, clock.index = clock.offset + 1, clock.position + 1
-        if any(clock.offset == clock.track.capacity != clock.track.window for clock in self._clocks):
+        if False in [clock.advance() for clock in self._clocks]:
             self.end()
 
     def end(self) -> None:
@@ -312,12 +237,12 @@ class Session:
         members, arrays, self._members, self.arrays = self._members, self.arrays, [], []
         buffers, rows, states = iter(arrays), unstacked(self.stacks, arrays[self._buffers :]), []
         for reference, clock, specs in members:
-            own = [next(buffers), next(buffers)] if clock else [spec and next(rows[spec]) for spec in specs]
+            own = [spec and (next(buffers) if clock else self.unpadded(next(rows[spec]))) for spec in specs]
             if (cache := reference()) is None:
                 continue
-            fields, watched[id(cache)].session = _fields(cache), None
+            fields, watched[id(cache)].session = fields_of(cache), None
             if clock:
-                fields["keys"], fields["values"] = own
+                clocks.set_buffers(fields, own)
                 clock.write(fields)
             elif specs:
                 fields["cache"][:] = own
@@ -351,6 +276,11 @@ def flat(layers: Sequence[Layer | None]) -> Iterator[Layer]:
 def _died(key: int, _reference: Any, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
     if not exiting():  # By then this module may have been emptied.
         _release(key, True, wait=False)
+
+
+def _arrays(fields: dict[str, Any]) -> list[mx.array]:
+    found = buffers_of(fields) if fields.get("keys") is not None else _states(fields)
+    return [x for x in found if isinstance(x, mx.array)]
 
 
 def _states(fields: dict[str, Any]) -> list[mx.array]:

@@ -5,7 +5,7 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
@@ -14,17 +14,20 @@ from backend_cuda.runtime.counters import count
 from backend_cuda.runtime.probe import Gpu
 from backend_cuda.runtime.tracing import transforming
 from backend_cuda.step import caches, reference
-from backend_cuda.step.graph import Node, Runner, Unsupported
+from backend_cuda.step.graph import MOST_TOKENS, Node, Runner, Unsupported
 from backend_cuda.step.guard import Guard
 from backend_cuda.step.stand_ins import trace_step
 
 SWITCH = "EDGE0_STEP"
-LARGEST_BATCH = 16
+MOST_ROWS = 64
+"""Sequences times tokens, in one step."""
 WARM_UP = 2
 """Calls of one kind that run op by op before it is compiled."""
 BATCH_WARM_UP = 16
-"""The same for batches of several, whose size may soon change."""
+"""The same for several sequences or tokens, whose number may soon change."""
 MOST_PROGRAMS = 64
+
+Function = Callable[..., Any]
 
 _GAP = 16  # A kind of call that has not come for this many calls starts its warm-up again.
 _PAID_OFF = 256  # Replays that are worth a build.
@@ -37,6 +40,16 @@ class _Inside(threading.local):
 
 
 _inside = _Inside()
+
+
+class Form(NamedTuple):
+    """The tokens that a call adds to each sequence, and whether the sequences are known not to affect each other."""
+
+    tokens: int
+    independent: bool
+
+
+_ONE = Form(1, False)
 
 
 class Program:
@@ -57,7 +70,7 @@ class Program:
         inputs = session.arrays + arrays
         pick = (self.runner(inputs, session.integers()) + inputs).__getitem__
         session.advance(list(map(pick, self._state)), list(map(pick, self._fresh)))
-        return [pick(i).__copy__() for i in self._results]  # The caller may change them in place.
+        return [session.unpadded(pick(i).__copy__()) for i in self._results]  # The caller may change them in place.
 
 
 def _build(outputs: list[Node], gpu: Gpu | None) -> Runner:
@@ -100,15 +113,15 @@ class Steps:
         self._patience = 1 if self._replays >= _PAID_OFF else min(2 * self._patience, _MOST_PATIENCE)
         self._replays, self._excuse = 0, excuse
 
-    def call(self, function: Callable[..., Any], roots: Sequence[Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    def call(self, function: Function, roots: Sequence[Any], args: Any, kwargs: Any, form: Form = _ONE) -> Any:
         """Return ``function(*args, **kwargs)``."""
         _inside.step = True
         try:
-            return self._call(function, roots, args, kwargs)
+            return self._call(function, roots, args, kwargs, form)
         finally:
             _inside.step = False
 
-    def _call(self, function: Callable[..., Any], roots: Sequence[Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    def _call(self, function: Function, roots: Sequence[Any], args: Any, kwargs: Any, form: Form) -> Any:
         arrays: list[mx.array] = []
         lists: list[Any] = []
         try:
@@ -117,9 +130,10 @@ class Steps:
             if len(lists) > 1:
                 raise Unsupported("several lists of caches")
             cache = lists[0] if lists else []
-            session = caches.session_of(cache)
+            session = caches.session_of(cache, form.tokens, form.independent and len(arrays) == 1)
+            arrays = list(map(session.padded, arrays))
             self.check(roots)
-            key = (tree, session.signature, gpu)
+            key = (tree, session.signature, gpu, *[(x.shape, x.dtype) for x in arrays])
             self._calls += 1
             programs = self.programs
             if (program := programs.get(key)) is not None:
@@ -155,11 +169,11 @@ class Steps:
         self._sightings[key] = seen, self._calls
         if len(self._sightings) > _GAP:
             self._sightings.pop(next(iter(self._sightings)), None)
-        return seen >= self._patience * (BATCH_WARM_UP if session.batch > 1 else WARM_UP)
+        return seen >= self._patience * (BATCH_WARM_UP if session.sequences * session.tokens > 1 else WARM_UP)
 
     def _compile(
         self,
-        function: Callable[..., Any],
+        function: Function,
         roots: Sequence[Any],
         tree: Any,
         session: caches.Session,
@@ -191,7 +205,7 @@ def _target() -> Gpu | None:
 
 
 def _trace(
-    function: Callable[..., Any], tree: Any, session: caches.Session, arrays: list[mx.array]
+    function: Function, tree: Any, session: caches.Session, arrays: list[mx.array]
 ) -> tuple[list[Node], int, Any]:
     """Return the graph, how many of its outputs are results, and the tree that those form."""
     results: list[mx.array] = []
@@ -220,7 +234,7 @@ def _flatten(value: Any, arrays: list[mx.array], lists: list[Any]) -> tuple[Any,
     kind = type(value)
     if kind is mx.array:
         arrays.append(value)
-        return kind, value.shape, value.dtype
+        return (kind,)
     if kind in (list, tuple) and caches.is_caches(value):
         lists.append(value)
         return (caches.Session,)
@@ -247,7 +261,7 @@ def _unflatten(tree: tuple[Any, ...], arrays: Iterator[mx.array], cache: Any) ->
 class CompiledStep:
     """What ``backend_cuda.compile_step`` returns. Its other attributes are the function's."""
 
-    def __init__(self, function: Callable[..., Any], watch: Sequence[Any] | None, ignore: Collection[str]) -> None:
+    def __init__(self, function: Function, watch: Sequence[Any] | None, ignore: Collection[str]) -> None:
         self.__wrapped__, self.steps = function, Steps(ignore)
         self._roots = (function,) if watch is None else tuple(watch)
 
@@ -269,19 +283,20 @@ def steps_of(model: Any) -> Steps:
     return steps
 
 
-def call_model(call: Callable[..., Any], model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Return ``call(model, *args, **kwargs)``, compiled if it decodes one token of each sequence."""
+def call_model(call: Function, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Return ``call(model, *args, **kwargs)``, compiled if it decodes a few tokens."""
     if _inside.step or backend.active is None:
         return call(model, *args, **kwargs)
     tokens: Any = args[0] if args else kwargs.get("inputs")
     cache = kwargs.get("cache", next((each for each in args if type(each) is list), None))
     cached = cache is not None and isinstance(tokens, mx.array)
-    if cached and tokens.shape[1:] == (1,):
-        if len(tokens) <= LARGEST_BATCH:
+    length = tokens.shape[1] if cached and tokens.ndim == 2 else 0
+    if length == 1 or (1 < length <= MOST_TOKENS and type(cache) is list and caches.take_several(cache)):
+        if tokens.size <= MOST_ROWS:
             if args and tokens.dtype == mx.uint32 and not transforming():
                 args = (tokens.view(mx.int32), *args[1:])  # Sampled tokens and a prompt's last then share a program.
-            return steps_of(model).call(call.__get__(model), (model,), args, kwargs)
-        count("step", f"declined: a batch of more than {LARGEST_BATCH}")
+            return steps_of(model).call(call.__get__(model), (model,), args, kwargs, Form(length, True))
+        count("step", f"declined: more than {MOST_ROWS} tokens at once")
     if steps := vars(model).get(_ATTRIBUTE):
         steps.check((model,))
     with pacing.paced(tokens.size if cached else 0, cache if type(cache) is list else ()):

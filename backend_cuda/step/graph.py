@@ -29,11 +29,11 @@ op                    inputs                     attrs and meaning
 ``qmm``               x [r, k], w, scales[, b]   ``format``; w is a 2-D ``weight``; gives ``x @ w.T``, [r, n]
 ``gather_qmm``        x [i, m, k], rhs [i],      ``format``, ``transpose``; w is a 3-D ``weight``; item j is x[j] times
                       w, scales[, biases]        matrix rhs[j], which is clamped; gives [i, m, n]
-``cache_write``       buffer [B, H, C, D],       the buffer with row ``position`` replaced. ``buffer`` is an ``input``
-                      row [B, H, 1, D],          that the step owns: the GPU writes into it, and returns that array
-                      position ()
-``attention``         q [B, H, 1, D], k, v,      ``scale``, ``masked``, ``sinks``. Only the first ``length`` keys are
-                      length ()[, mask][, sinks] read. mask: bool or additive, [B, H, 1, C]; sinks: [H]
+``cache_write``       buffer [B, H, C, D],       the buffer with rows from ``position`` replaced. It is an ``input``
+                      rows [B, H, L, D],         that the step writes into and returns. Only ``sequences`` of the B
+                      position (), sequences ()  exist, and the others repeat the last
+``attention``         q [B, H, L, D], k, v,      ``scale``, ``causal``, ``masked``, ``sinks``. Only ``length`` keys
+                      length ()[, mask][, sinks] are read. mask: bool or additive, [B, H, L, C]; sinks: [H]
 ``delta_state``       q, k, v, g, beta, state    ``ops.gated_delta``'s new state for one token, with no token axis, all
                                                  heads repeated. q, k, g: [B, H, Dk]; v: [B, H, Dv]; beta: [B, H]
 ``delta_output``      a ``delta_state``          that token's output, [B, H, Dv]
@@ -58,6 +58,9 @@ MAPS = frozenset(
     """.split()  # noqa: SIM905
 )
 """Elementwise ops, each meaning the ``mlx.core`` function of that name."""
+
+MOST_TOKENS = 16
+"""The most that a step may take of one sequence."""
 
 
 class Unsupported(Exception):

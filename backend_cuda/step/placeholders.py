@@ -22,8 +22,8 @@ from backend_cuda.experts.store import Projection
 from backend_cuda.ops import gated_delta
 from backend_cuda.ops.formats import NVFP4_RANGE, Format, cast, format_of
 from backend_cuda.runtime import stock
-from backend_cuda.step import buffers, rows
-from backend_cuda.step.graph import Unsupported
+from backend_cuda.step import buffers, quantized_cache, rows
+from backend_cuda.step.graph import MOST_TOKENS, Unsupported
 
 LOCK = threading.RLock()
 """Held while MLX's functions are swapped."""
@@ -64,6 +64,10 @@ def recording(marker: mx.array, tags: list[Tag]) -> Iterator[None]:
         yield
 
 
+def is_recording() -> bool:
+    return _recording.marker is not None
+
+
 def _is_genuine(owner: Any, name: str) -> bool:
     """A function that the user has replaced may mean something else, so it is traced as it is."""
     function = getattr(owner, name)
@@ -94,6 +98,8 @@ def _swaps() -> Iterator[tuple[Any, str, Callable[..., Any]]]:
     yield gated_delta, "gated_delta", _gated_delta
     if switch_layers := sys.modules.get("mlx_lm.models.switch_layers"):
         yield switch_layers, "_gather_sort", _unsorted
+    if base := sys.modules.get("mlx_lm.models.base"):
+        yield base, "quantized_scaled_dot_product_attention", quantized_cache.attention
 
 
 def _emit(
@@ -104,11 +110,9 @@ def _emit(
     return mx.depends(mx.broadcast_to(mx.array(0, dtype), shape), head + [x for x in operands if x is not None])
 
 
-def cache_write(buffer: mx.array, row: mx.array, position: mx.array) -> mx.array:
-    batch, heads, _, width = shape = rows.true_shape(buffer)
-    if row.shape != (batch, heads, 1, width):
-        raise Unsupported("a cache update that is not one token")
-    return _emit("cache_write", (buffer, row.astype(buffer.dtype), position), shape, buffer.dtype)
+def cache_write(buffer: mx.array, row: mx.array, position: mx.array, sequences: mx.array) -> mx.array:
+    operands = (buffer, row.astype(buffer.dtype), position, sequences)
+    return _emit("cache_write", operands, rows.true_shape(buffer), buffer.dtype)
 
 
 def _stored(format: Format, operands: Sequence[Any], stacked: bool) -> list[mx.array]:
@@ -219,7 +223,7 @@ def _dequantize(
     out = stock.dequantize(w, scales, biases, group_size, bits, mode, *later, **named)
     format = format_of("dequantize", w, scales, biases, group_size, bits, mode)
     operands = (w, cast(scales, format.scale_dtype), cast(biases, format.scale_dtype))
-    return _emit("dequantize", operands, out.shape, out.dtype, format=format)
+    return _emit("dequantize", operands, rows.true_shape(out), out.dtype, format=format)
 
 
 def _promoted(*arrays: mx.array | None) -> mx.Dtype:
@@ -277,15 +281,16 @@ def _attention(
     q: mx.array, k: mx.array, v: mx.array, *, scale: float, mask: Any = None, sinks: mx.array | None = None
 ) -> mx.array:
     (batch, heads, queries, _), keys, dtype = q.shape, rows.true_shape(k)[2], _promoted(q, k, v)
-    if queries != 1:
-        raise Unsupported("attention with several queries")
+    causal = isinstance(mask, str) and queries > 1
+    if queries > min(MOST_TOKENS, keys):
+        raise Unsupported("attention with many queries")
     if isinstance(mask, mx.array):
-        mask = mx.broadcast_to(mask if mask.dtype == mx.bool_ else mask.astype(dtype), (batch, heads, 1, keys))
+        mask = mx.broadcast_to(mask if mask.dtype == mx.bool_ else mask.astype(dtype), (batch, heads, queries, keys))
     else:
-        mask = None  # A causal mask hides nothing from the last query.
+        mask = None
     operands = (q.astype(dtype), k.astype(dtype), v.astype(dtype), mx.array(keys), mask, cast(sinks, dtype))
-    attrs = {"scale": float(scale), "masked": mask is not None, "sinks": sinks is not None}
-    return _emit("attention", operands, (batch, heads, 1, v.shape[3]), dtype, **attrs)
+    attrs = {"scale": float(scale), "masked": mask is not None, "sinks": sinks is not None, "causal": causal}
+    return _emit("attention", operands, (batch, heads, queries, v.shape[3]), dtype, **attrs)
 
 
 def _gated_delta(

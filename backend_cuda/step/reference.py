@@ -26,7 +26,7 @@ def build(outputs: Sequence[Node]) -> Runner:
             else:
                 source = node.inputs[0] if node.op == "delta_output" else node
                 values[node] = evaluate(node, [values[each] for each in source.inputs])
-        results = [values[node] for node in outputs]
+        results = [values[node.inputs[0] if node.op == "cache_write" else node] for node in outputs]
         mx.eval(results)  # The next step overwrites what they read.
         return results
 
@@ -80,8 +80,9 @@ def evaluate(node: Node, inputs: Sequence[mx.array]) -> mx.array:
             operands = (x.astype(mx.float32), *_wide(inputs[2:]), None, rhs, attrs["transpose"])
             return stock.gather_qmm(*operands, **attrs["format"].keywords).astype(node.dtype)
         case "cache_write":
-            _bytes(x)[:, :, inputs[2].item()] = _bytes(inputs[1])[:, :, 0]
-            return x
+            _, rows, position, sequences = inputs
+            _bytes(x)[:, :, position.item() : position.item() + rows.shape[2]] = _bytes(rows)[: len(x)]
+            return x[mx.minimum(mx.arange(len(rows)), sequences - 1)]
         case "attention":
             return _attention(node, *inputs)
         case "delta_state" | "delta_output":
@@ -114,10 +115,12 @@ def _attention(node: Node, q: mx.array, k: mx.array, v: mx.array, length: mx.arr
     used, repeats = length.item(), q.shape[1] // k.shape[1]
     k, v = (mx.repeat(each[:, :, :used].astype(mx.float32), repeats, axis=1) for each in (k, v))
     scores = (q.astype(mx.float32) * node.attrs["scale"]) @ k.swapaxes(-1, -2)
+    if node.attrs["causal"]:
+        scores = mx.where(mx.tri(q.shape[2], used, used - q.shape[2]), scores, -mx.inf)
     if node.attrs["masked"]:
         mask = rest[0][..., :used]
         if mask.dtype == mx.bool_:
-            scores, v = mx.where(mask, scores, mx.finfo(mx.float32).min), mx.where(mask.swapaxes(-1, -2), v, 0)
+            scores, v = mx.where(mask, scores, mx.finfo(mx.float32).min), mx.where(mask.any(-2)[..., None], v, 0)
         else:
             scores = scores + mask
     if node.attrs["sinks"]:

@@ -108,6 +108,6 @@ def _keeps_rows(node: Node, bounds: Mapping[int, Bounds]) -> bool:
         case "concatenate" | "take":
             along = node.inputs if node.op == "concatenate" else node.inputs[:1]
             return all(each.shape[node.attrs["axis"]] not in bounds for each in along)
-        case "reduce":
+        case "reduce" | "dequantize":
             return source[-1] not in bounds
     return False

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from backend_cuda.step import placeholders, rows
-from backend_cuda.step.caches import Layer, Session, Spec, Track, flat, stacked, unstacked
+from backend_cuda.step import placeholders, quantized_cache, rows
+from backend_cuda.step.caches import Layer, Session, Spec, flat, stacked, unstacked
+from backend_cuda.step.clocks import Track
 from backend_cuda.step.graph import Node, Unsupported
 from backend_cuda.step.trace import trace
 
@@ -28,7 +29,7 @@ def trace_step(
     def step(inputs: list[mx.array], integers: list[mx.array]) -> list[mx.array]:
         vectors = iter(inputs[len(own) :])
         clocks = [
-            _Clock(track, size, *integers[3 * i : 3 * i + 3], *(next(vectors) for _ in range(2 if track.batch else 0)))
+            _Clock(track, size, *integers[4 * i : 4 * i + 4], *(next(vectors) for _ in range(2 if track.batch else 0)))
             for i, (track, size) in enumerate(zip(session.tracks, sizes, strict=True))
         ]
         leaves: list[_StandIn] = []
@@ -40,8 +41,8 @@ def trace_step(
 
         return [*arrays_of(_KV), *stacked(arrays_of(_Recurrent)), *results]
 
-    outputs = trace(step, [*own, *shared, *arrays], 3 * len(sizes))
-    bounds = {size: rows.Bounds(session.tracks[i].capacity, 3 * i + 2) for i, size in enumerate(sizes)}
+    outputs = trace(step, [*own, *shared, *arrays], 4 * len(sizes))
+    bounds = {size: rows.Bounds(session.tracks[i].capacity, 4 * i + 2) for i, size in enumerate(sizes)}
     return rows.resolve(outputs, bounds)
 
 
@@ -53,19 +54,23 @@ def _buffer_specs(layers: Sequence[Layer | None], sizes: Sequence[int]) -> Itera
 
 
 class _Clock(NamedTuple):
-    """A track's traced counters. See ``caches._Clock``."""
+    """A track's traced counters. See ``clocks.Clock``."""
 
     track: Track
     size: int
     offset: mx.array
     position: mx.array
     length: mx.array
+    sequences: mx.array
     shifts: mx.array | None = None
     firsts: mx.array | None = None
 
-    def mask(self, window: int | None) -> mx.array | None:
-        """Return which of the rows in use the new token sees, or ``None`` for all."""
+    def mask(self, window: int | None, as_array: bool) -> mx.array | str | None:
+        """Return which of the rows in use the new tokens see, or ``None`` for all."""
         narrow = window is not None and not (self.track.window and self.track.window <= window)
+        if self.track.tokens > 1:  # No row has been used twice yet.
+            ages = self.position + mx.arange(self.track.tokens)[:, None] - mx.arange(self.size)
+            return (ages >= 0) & (ages < window) if narrow else ages >= 0 if as_array else "causal"
         if not narrow and self.firsts is None:
             return None
         if narrow and self.track.keep:
@@ -93,7 +98,8 @@ def _stand_ins(
             leaves.append(_class(_Recurrent, layer.kind)(own))
         else:
             clock = clocks[layer.track]
-            leaves.append(_class(_KV, layer.kind)(own, clock, bool(clock.track.batch) and _counts_in_place(layer.kind)))
+            in_place = bool(clock.track.batch) and _counts_in_place(layer.kind)
+            leaves.append(_class(_KV, layer.kind)(own, clock, in_place, layer.packing))
         return leaves[-1]
 
     return [layer and make(layer) for layer in layers]
@@ -135,11 +141,13 @@ class _StandIn:
 
 
 class _KV(_StandIn):
-    def __init__(self, buffers: list[mx.array], clock: _Clock, in_place: bool) -> None:
+    def __init__(self, buffers: list[mx.array], clock: _Clock, in_place: bool, packing: tuple[int, int] | None) -> None:
         offset = copy(clock.offset) if clock.shifts is None else clock.offset + clock.shifts
         vars(self).update(_buffers=buffers, _clock=clock, _in_place=in_place, _count=offset, _updated=False)
         if clock.track.window:
             vars(self).update(max_size=clock.track.window, keep=clock.track.keep)
+        if packing:
+            vars(self).update(group_size=packing[0], bits=packing[1])
 
     @property
     def offset(self) -> mx.array:
@@ -148,21 +156,29 @@ class _KV(_StandIn):
     def empty(self) -> bool:
         return False
 
-    def make_mask(self, tokens: int, *, return_array: bool = False, window_size: int | None = None) -> mx.array | None:
-        if tokens != 1 or self._updated:
-            raise Unsupported("a mask that is not for the step's token")
-        return self._clock.mask(window_size)
+    def make_mask(self, tokens: int, *, return_array: bool = False, window_size: int | None = None) -> Any:
+        if tokens != self._clock.track.tokens or self._updated:
+            raise Unsupported("a mask that is not for the step's tokens")
+        return self._clock.mask(window_size, return_array)
 
-    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, ...]:
+    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[Any, ...]:
         if self._updated:
             raise Unsupported("a cache that is updated twice in a step")
-        pairs = zip(self._buffers, (keys, values), strict=True)
-        self._buffers[:] = [placeholders.cache_write(buffer, row, self._clock.position) for buffer, row in pairs]
-        vars(self).update(_updated=True, _count=self._count.__iadd__(1))
+        clock, new = self._clock, [keys, values]
+        if hasattr(self, "bits"):
+            new = [part for each in new for part in quantized_cache.quantize(each, self.group_size, self.bits)]
+        for i, (buffer, row) in enumerate(zip(self._buffers, new, strict=True)):
+            batch, heads, _, width = rows.true_shape(buffer)
+            if row.shape != (batch, heads, clock.track.tokens, width):
+                raise Unsupported("a cache update that is not the step's tokens")
+            sequences = clock.sequences if clock.track.batch and batch > 2 else mx.array(batch)
+            self._buffers[i] = placeholders.cache_write(buffer, row, clock.position, sequences)
+        vars(self).update(_updated=True, _count=self._count.__iadd__(clock.track.tokens))
         return self.keys_and_values()
 
-    def keys_and_values(self) -> tuple[mx.array, ...]:
-        return tuple(map(copy, self._arrays()))
+    def keys_and_values(self) -> tuple[Any, ...]:
+        arrays = tuple(map(copy, self._arrays()))
+        return (arrays[:3], arrays[3:]) if hasattr(self, "bits") else arrays
 
     def _arrays(self) -> list[mx.array]:
         if not self._updated:

@@ -52,9 +52,16 @@ def _with_kernel(launcher: Any, name: str, factory: str) -> Function:
     return rebound(launcher, **{name: rebound(launcher.__globals__[factory], mx=mac)()})
 
 
+def _launches_kernels() -> bool:
+    """The step compiler fuses the plain ops, and could not see into a kernel."""
+    from backend_cuda.runtime import device
+    from backend_cuda.step.placeholders import is_recording
+
+    return bool(device.target()) and not is_recording()
+
+
 def _ssm_update(original: Any) -> Function:
     from backend_cuda.metal.twin import with_derivatives
-    from backend_cuda.runtime import device
 
     kernel = _with_kernel(original.__globals__["ssm_update_kernel"], "_ssm_kernel", "make_ssm_kernel")
 
@@ -77,7 +84,7 @@ def _ssm_update(original: Any) -> Function:
         lengths: Any = None,
     ) -> Any:
         arrays = hidden_states, A_log, B, C, D, dt, dt_bias, state
-        if hidden_states.shape[1] == 1 and state is not None and B.shape[-1] % _SIMD_WIDTH == 0 and device.target():
+        if hidden_states.shape[1] == 1 and state is not None and B.shape[-1] % _SIMD_WIDTH == 0 and _launches_kernels():
             return step(tuple(time_step_limit))(*arrays)
         return original(*arrays, time_step_limit, mask, lengths)
 
@@ -88,7 +95,6 @@ def _wkv7(original: Any) -> Function:
     import mlx.core as mx
 
     from backend_cuda.metal.twin import with_derivatives
-    from backend_cuda.runtime import device
 
     kernel = _with_kernel(original.__globals__["wkv7_kernel"], "_wkv7_kernel", "_make_wkv7_kernel")
     scan = with_derivatives(kernel, partial(original, None))  # The layer serves only to make a missing state.
@@ -96,7 +102,7 @@ def _wkv7(original: Any) -> Function:
     @wraps(original)
     def _wkv7(self: Any, r: Any, w: Any, k: Any, v: Any, a: Any, b: Any, state: Any) -> Any:
         batch, _, heads, size = r.shape
-        if size % _SIMD_WIDTH or not device.target():
+        if size % _SIMD_WIDTH or not _launches_kernels():
             return original(self, r, w, k, v, a, b, state)
         return scan(r, w, k, v, a, b, mx.zeros((batch, heads, size, size), r.dtype) if state is None else state)
 

@@ -12,13 +12,13 @@ import tiny_models
 from oracle import exact
 
 import backend_cuda
-from backend_cuda.step import caches, compiled
+from backend_cuda.step import clocks, compiled
 
 
 @pytest.fixture
 def small(uncompiled, monkeypatch):
     """Caches grow and batches compile early."""
-    monkeypatch.setattr(caches, "SMALLEST_CAPACITY", 16)
+    monkeypatch.setattr(clocks, "SMALLEST_CAPACITY", 16)
     monkeypatch.setattr(compiled, "BATCH_WARM_UP", compiled.WARM_UP)
 
 

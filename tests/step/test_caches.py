@@ -15,7 +15,7 @@ from mlx_lm.models.base import create_attention_mask
 from oracle import exact, normal
 
 import backend_cuda
-from backend_cuda.step import caches
+from backend_cuda.step import caches, clocks, quantized_cache
 
 pytestmark = pytest.mark.usefixtures("cpu")
 
@@ -120,7 +120,7 @@ def test_assignment_to_a_buffer_counts(twins):
 def test_counters_are_current_and_reading_them_copies_nothing(twins, monkeypatch):
     pair = twins("gpt_oss", [5, 2])
     pair.decode(3)
-    monkeypatch.delattr(caches, "_copied")
+    monkeypatch.delattr(clocks, "copied")
     for _ in range(6):
         assert pair.decode(1) == 1
         for ours, theirs in zip(pair.cache, pair.plain, strict=True):
@@ -191,13 +191,36 @@ def test_layers_at_different_offsets(twins):
     assert pair.decode(4) == 2
 
 
-def test_quantized_caches_run_op_by_op(twins):
-    pair = twins("llama")
+def quantized(twins, name, bits, tolerance=1e-2):
+    pair = twins(name, tolerance=tolerance)
     pair.decode(4)
-    pair.cache, pair.plain = ([each.to_quantized(32, 8) for each in cache] for cache in (pair.cache, pair.plain))
-    pair.tolerance = 1e-2
-    assert pair.decode(3) == 0
-    assert pair.reasons() == ["declined: a cache of type QuantizedKVCache"]
+    pair.cache, pair.plain = ([each.to_quantized(32, bits) for each in cache] for cache in (pair.cache, pair.plain))
+    return pair
+
+
+@pytest.mark.parametrize("bits", [2, 4, 8])
+def test_quantized_caches_grow_trim_and_prefill(twins, bits):
+    pair = quantized(twins, "llama", bits, 2e-3)
+    assert pair.decode(12) == 8
+    pair.both(lambda layer: layer.trim(2))
+    assert pair.decode(3, 3) == 1
+    assert pair.fork().decode(1) == pair.decode(1) == 1
+
+
+def test_other_quantized_caches_run_op_by_op(twins):
+    pair = quantized(twins, "llama", 6)
+    pair.both(lambda layer: layer.trim(2))
+    assert pair.decode(2) == 0
+    assert pair.reasons() == ["declined: a quantized cache of other than 2, 4 or 8 bits"]
+
+
+@pytest.mark.parametrize("bits", [2, 4, 8])
+def test_a_traced_cache_quantizes_as_mlx_does(bits):
+    x = normal((3, 5, 128), mx.float32)
+    x[0, 0], x[0, 1], x[0, 2] = 0, 3, mx.abs(x[0, 2])
+    for ours, theirs in zip(quantized_cache.quantize(x, 64, bits), mx.quantize(x, 64, bits), strict=True):
+        assert ours.dtype == theirs.dtype
+        assert mx.array_equal(ours, theirs)
 
 
 def test_another_stream_continues(twins):

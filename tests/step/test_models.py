@@ -40,10 +40,37 @@ def test_padded_batches(cpu, twins, name):
     assert pair.decode(14) >= 10
 
 
-@pytest.mark.parametrize("batch", range(1, 18))
+@pytest.mark.parametrize("batch", [*range(1, 10), 16, 17, 33, 64, 65])
 def test_batch_sizes(cpu, twins, batch):
-    pair = twins(tiny_models.build("qwen3_moe", num_hidden_layers=1, num_experts_per_tok=8), ([2, 3] * 9)[:batch])
-    assert pair.decode(4) == (2 if batch <= 16 else 0)
+    pair = twins(tiny_models.build("qwen3_moe", num_hidden_layers=1, num_experts_per_tok=8), ([2, 3] * 33)[:batch])
+    assert pair.decode(4) == (2 if batch <= 64 else 0)
+
+
+@pytest.mark.parametrize("name", ["gpt_oss", "qwen3_next", "mamba2"])
+def test_one_program_serves_a_batch_as_it_shrinks(backend, twins, name):
+    pair = twins(name, [5, 2, 3, 2, 4, 3, 5, 2], tolerance=1e-3)
+    assert pair.decode(3) == 1
+    for pair.batch in (7, 6, 5):
+        pair.both(lambda layer: layer.filter(mx.arange(1, pair.batch + 1)))
+        assert pair.decode(2) == 2
+    assert pair.counted("traces") == 1
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3_moe", "gemma2"])
+def test_several_tokens_past_a_growth_and_trims(backend, twins, name):
+    pair = twins(name, tolerance=1e-3)
+    for rejected in (0, 2, 3, 1, 0, 0, 1, 0):
+        pair.decode(1, 4)
+        pair.both(lambda layer: layer.trim(rejected))  # noqa: B023
+    assert pair.counted("replays") == 4
+    assert pair.decode(6) >= 1
+
+
+def test_several_tokens_until_a_window_is_full(cpu, twins):
+    pair = twins(tiny_models.build("gpt_oss", sliding_window=16), 2)
+    assert pair.decode(9, 2) == 5
+    assert pair.reasons() == ["declined: several tokens in a full sliding window"]
+    assert pair.decode(3) == 1
 
 
 @pytest.mark.parametrize(("name", "lengths"), [("gpt_oss", 5), ("qwen3_5_moe", 5), ("deepseek_v3", [5, 2])])

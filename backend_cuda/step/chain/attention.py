@@ -1,6 +1,6 @@
-"""Write an attention phase: a block takes some heads that share their keys, one span of those keys, and some values."""
+"""Write an attention phase: a block takes one query's heads that share keys, a span of those, and some values."""
 
-from math import gcd
+from math import gcd, prod
 
 import mlx.core as mx
 
@@ -19,7 +19,7 @@ _MOST_SPANS = 64
 def write(body: Body, values: Values, root: Node, blocks: int, gpu: Gpu) -> None:
     """Spread over about ``blocks`` blocks, of which a short context leaves most idle."""
     q, k, v, length, *rest = root.inputs
-    (batch, all_heads, _, dk), all_values, key_heads = q.shape, v.shape[3], k.shape[1]
+    (batch, all_heads, queries, dk), all_values, key_heads = q.shape, v.shape[3], k.shape[1]
     mask, repeats = rest[0] if root.attrs["masked"] else None, all_heads // key_heads
     if on_tensor_cores := _suits_tensor_cores(q, k, v, mask, gpu):
         most_heads, dv, stride = 8, gcd(all_values, 128), 16 * WARPS
@@ -31,34 +31,35 @@ def write(body: Body, values: Values, root: Node, blocks: int, gpu: Gpu) -> None
         if not most_heads:
             raise Unsupported("attention over heads wider than 1,024")
     heads = max(count for count in range(1, most_heads + 1) if repeats % count == 0)
-    counts = batch, key_heads, repeats // heads, all_values // dv
-    groups = batch * all_heads // heads * counts[3]
+    counts = batch, key_heads, repeats // heads, all_values // dv, queries
+    groups = prod(counts)
     spans = max(min(blocks // groups, _MOST_SPANS), 1)
-    sequence, span, key_head, part, piece = body.spread([batch, spans, *counts[1:]])
+    sequence, span, key_head, part, piece, token = body.spread([batch, spans, *counts[1:]])
     first_head, key = key_head * repeats + part * heads, variable("key", k.shape[2])
-    head, group = first_head + variable("head", heads), flatten((sequence, key_head, part, piece), counts)
+    head, group = first_head + variable("head", heads), flatten((sequence, key_head, part, piece, token), counts)
     partial_bytes = ceil_div(4 * heads * (dv + 2), 16) * 16
     shared = f"*{body.allocate('Heads::Shared', WARPS * partial_bytes + 16)}"
 
     with body.step(inline=True) as start:
-        body.emit(f"using Heads = Attention<{heads}, {dv}, {all_values}, {stride}, {spans}>;")
-        body.emit(f"const Heads heads({span}, {values.at(length, ())});", "if (heads.span >= heads.spans) return;")
-        for buffer in dict.fromkeys(each.inputs[0] for each in (k, v) if each.op == "cache_write"):
-            row = values.cache_offset(buffer, (sequence, key_head, variable("heads.begin", k.shape[2]), ZERO))
+        body.emit(f"using Heads = Attention<{heads}, {dv}, {queries * all_values}, {stride}, {spans}>;")
+        seen = values.at(length, ()) + f" - {queries - 1} + {token}" * root.attrs["causal"]
+        body.emit(f"const Heads heads({span}, {seen});", "if (heads.span >= heads.spans) return;")
+        parts_read = (each for x in (k, v) for each in (x.inputs if x.op == "dequantize" else [x]))
+        for cached in dict.fromkeys(each for each in parts_read if each.op == "cache_write"):
+            buffer = cached.inputs[0]
+            row = values.cache_offset(cached, (sequence, key_head, variable("heads.begin", k.shape[2]), ZERO))
             size = f"least(heads.end - heads.begin, 384u) * {buffer.shape[3] * buffer.dtype.size}"
-            body.emit(
-                f"if ({part + piece} == 0) prefetch({values.pointer(buffer)} + {row}, {size}, threadIdx.x, THREADS);"
-            )
+            prefetch = f"prefetch({values.pointer(buffer)} + {row}, {size}, threadIdx.x, THREADS);"
+            body.emit(f"if ({part + piece + token} == 0) {prefetch}")
 
     def define_pointers(name: str, node: Node, column: Index) -> None:
-        """The step's own row is not in the cache yet."""
-        (buffer, row, position), half = node.inputs, C_TYPES[node.dtype]
-        old = values.cache_offset(buffer, (sequence, key_head, ZERO, column))
+        """The step's own rows are not in the cache yet."""
+        (buffer, rows, *_), (is_new, which) = node.inputs, values.among_new(node, key)
+        old = values.cache_offset(node, (sequence, key_head, ZERO, column))
+        new = values.tiles.stored(rows, (sequence, key_head, which, column))
         body.emit(
-            f"const {half} *old_{name} = {values.pointer(buffer)} + {old};",
-            f"const {half} *new_{name} = {values.tiles.stored(row, (sequence, key_head, ZERO, column))};",
-            f"const auto {name} = [&](u32 key) {{",
-            f"return key == u32({values.at(position, ())}) ? new_{name} : old_{name} + key * {buffer.shape[3]}; }};",
+            f"const auto* old_{name} = {values.pointer(buffer)} + {old};",
+            f"const auto {name} = [&](u32 key) {{ return {is_new} ? {new} : old_{name} + key * {buffer.shape[3]}; }};",
         )
 
     def run(node: Node, *outer: Index) -> list[Place]:
@@ -70,25 +71,25 @@ def write(body: Body, values: Values, root: Node, blocks: int, gpu: Gpu) -> None
             old = [(values.old_row if is_cache else values.at)(node, place) for place in places]
             body.emit(f"Vector<float, {width}> row{{{{{', '.join(old)}}}}};")
             if is_cache:
-                with body.scope(f"if (key == u32({values.at(node.inputs[2], ())}))"):
+                with body.scope(f"if ({values.among_new(node, key)[0]})"):
                     body.emit(f"row = {{{{{', '.join([values.new_row(node, place) for place in places])}}}}};")
             body.emit("return row;")
 
     with body.step(start, inline=True) as sums:
         with body.scope("const auto bias = [&](u32 head, u32 key)", "};"):
-            seen = values.at(mask, (sequence, head, ZERO, key)) if mask else "0.0f"
+            seen = values.at(mask, (sequence, head, token, key)) if mask else "0.0f"
             body.emit(f"return {seen} ? 0.0f : hidden();" if _hides(mask) else f"return {seen};")
         arguments = f"heads, {shared}, {literal(root.attrs['scale'], root.dtype)}, queries, keys, values, bias"
         if on_tensor_cores:
-            query = values.tiles.stored(q, (sequence, head, ZERO, ZERO))
+            query = values.tiles.stored(q, (sequence, head, token, ZERO))
             body.emit(f"const auto queries = [&](u32 head) {{ return {query}; }};")
             define_pointers("keys", k, ZERO)
             define_pointers("values", v, piece * dv)
-            spare = "new_values" if _hides(mask) else "nullptr"
+            spare = f"values({values.at(v.inputs[2], ())})" if _hides(mask) else "nullptr"
             body.emit(f"accumulate_on_tensor_cores<{heads}, {dk}, {dv}, {C_TYPES[q.dtype]}>({arguments}, {spare});")
         else:
             with body.scope("const auto queries = [&](u32 head, u32 run)", "};"):
-                query = ", ".join([values.tiles.cached(q, place) for place in run(q, head, ZERO)])
+                query = ", ".join([values.tiles.cached(q, place) for place in run(q, head, token)])
                 body.emit(f"return Vector<float, {width}>{{{{{query}}}}};")
             define_runs("keys", k)
             define_runs("values", v)
@@ -101,7 +102,7 @@ def write(body: Body, values: Values, root: Node, blocks: int, gpu: Gpu) -> None
         pitch = ceil_div(spans * partial_bytes, 128) * 128
         parts = f"pointer<u8>({body.argument('scratch', groups * pitch)}) + {group * pitch}"
         ticket = f"pointer<u32>({body.argument('zeros', 4 * groups)}) + {group}"
-        first = flatten((sequence, first_head, ZERO, piece * dv), root.shape)
+        first = flatten((sequence, first_head, token, piece * dv), root.shape)
         out = f"{values.pointer(root, constant=False)} + {first}"
         body.emit(f"heads.finish({shared}, reinterpret_cast<Heads::Partial*>({parts}), {ticket}, sink, {out});")
 

@@ -1,18 +1,16 @@
 """Write each kind of phase: a kernel of ``kernels/chain/`` or a plain loop, fed by generated code."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from math import gcd
 
 from backend_cuda.experts.store import COPYING_BLOCKS
-from backend_cuda.ops import plan as planner
 from backend_cuda.runtime.launch import C_TYPES, ceil_div
 from backend_cuda.runtime.probe import Gpu
-from backend_cuda.step.chain import attention, index
-from backend_cuda.step.chain.body import THREADS, WARPS, Body
-from backend_cuda.step.chain.index import ZERO, Index, Place, flatten, variable
-from backend_cuda.step.chain.schedule import STAGED_BYTES, reduced_length, size
-from backend_cuda.step.chain.tiles import lanes_for, width_for
+from backend_cuda.step.chain import attention, matvec
+from backend_cuda.step.chain.body import THREADS, Body
+from backend_cuda.step.chain.index import ZERO, Place, flatten, variable
+from backend_cuda.step.chain.schedule import reduced_length, size
+from backend_cuda.step.chain.tiles import lanes_for
 from backend_cuda.step.chain.values import Values, replaced
 from backend_cuda.step.graph import Node, Unsupported
 from backend_cuda.step.spelling import converted
@@ -20,14 +18,14 @@ from backend_cuda.step.spelling import converted
 RESIDENT = 2
 """Blocks on each multiprocessor."""
 
-_SPARE_BYTES = 4096  # Of shared memory, for a block's arguments and a product's epilogue.
-
 
 def write(body: Body, gpu: Gpu, share: int) -> None:
     """Write the phase. A product spreads over about ``share`` blocks."""
     values, root = Values(body), body.phase.root
     if root.op == "matvec":
-        _matvec(body, values, root, gpu, share)
+        matvec.write(body, values, root, share, gpu.shared_bytes // RESIDENT)
+    elif root.op == "groups":
+        matvec.write_groups(body, values, root)
     elif root.op == "attention":
         attention.write(body, values, root, RESIDENT * gpu.processors, gpu)
     elif root.op == "delta_state":
@@ -40,20 +38,6 @@ def write(body: Body, gpu: Gpu, share: int) -> None:
         _cache_write(body, values, root)
     else:
         _plain(body, values, root, gpu)
-
-
-def _store_all(body: Body, values: Values, places: Sequence[Place]) -> None:
-    """Store what the phase keeps, at the root's ``places``. An epilogue keeps each element's position."""
-    root = body.phase.root
-    own = {root: [values.at(root, place) for place in places]}
-    for node in body.phase.epilogue:
-        for i, place in enumerate(places):
-            at = index.reshape(place, root.shape, node.shape)
-            for each in filter(own.__contains__, node.inputs):
-                body.current.known[each, index.reshape(at, node.shape, each.shape)] = own[each][i]
-            own.setdefault(node, []).append(values.at(node, at))
-    for node in body.phase.stores:
-        body.store(values.pointer(node, constant=False), C_TYPES[node.dtype], flatten(places[0], root.shape), own[node])
 
 
 def _tile(shape: Sequence[int], count: int) -> list[int]:
@@ -84,17 +68,17 @@ def _plain(body: Body, values: Values, root: Node, gpu: Gpu) -> None:
         extents = _tile(shape, THREADS * width)
     placed = _each_block(body, shape, extents)
     with body.step(), body.loop(extents, width) as offsets, body.inside(placed(offsets[0]), shape):
-        _store_all(body, values, [placed(each) for each in offsets])
+        values.store_all([placed(each) for each in offsets])
 
 
 def _cache_write(body: Body, values: Values, root: Node) -> None:
-    buffer, row, position = root.inputs
+    buffer, row, position, _ = root.inputs
     extents = _tile(row.shape, THREADS)
     placed = _each_block(body, row.shape, extents)
     with body.step(), body.loop(extents) as [offset], body.inside(place := placed(offset), row.shape):
         capacity = f"argument({body.argument('capacity', buffer)})"
-        at = variable(body.let("u32", f"wrap({values.at(position, ())}, {capacity})"), buffer.shape[2])
-        offset_in_buffer = values.cache_offset(buffer, replaced(place, 2, at))
+        at = variable(body.let("u32", f"wrap({values.at(position, ())} + {place[2]}, {capacity})"), buffer.shape[2])
+        offset_in_buffer = values.cache_offset(root, replaced(place, 2, at))
         body.store(
             values.pointer(buffer, constant=False), C_TYPES[row.dtype], offset_in_buffer, [values.at(row, place)]
         )
@@ -117,60 +101,6 @@ def _fill(body: Body, values: Values, root: Node) -> None:
         body.emit(f"fill_slots({arguments}, {size(root)}, {block}, {COPYING_BLOCKS});")
         with body.scope(f"if ({block} == 0)"), body.loop(root.shape) as [place]:
             body.store(values.pointer(root, False), "u32", place[0], [f"{values.at(tickets, place)} & ~MISSED"])
-
-
-def _paired_apart(at: Index) -> Index:
-    """Return which activation goes to place ``at``. See ``Pairing`` in ``kernels/formats.cuh``."""
-    unit, within = divmod(at, 8)
-    pair, half = divmod(within, 2)
-    return unit * 8 + half * 4 + pair
-
-
-def _matvec(body: Body, values: Values, root: Node, gpu: Gpu, share: int) -> None:
-    x, matrices, *packed = root.inputs
-    (items, columns, k), (_, tokens, n), format = x.shape, root.shape, root.attrs["format"]
-    plan, half = planner.share_rows(format, n, k, columns, share // items), C_TYPES[x.dtype]
-    item, part = body.spread([items, ceil_div(n, plan.block_rows)])
-    first, sums = part * plan.block_rows, body.reserve(planner.shared_bytes(plan, format))
-    pairing = planner.pairing(format, x.dtype, root.dtype)
-
-    is_staged = columns * k * x.dtype.size <= STAGED_BYTES
-    pitch, staging = ceil_div(k, 64) * 64 + 32 if is_staged else k, []  # Two columns then lie in different banks.
-    if is_staged:
-        staged = body.reserve(2 * columns * pitch)
-        with body.step() as step, body.loop((columns, k), width_for(columns * k, k)) as places:
-            order = _paired_apart if pairing != "NEIGHBOURS" else lambda at: at
-            activations = [values.at(x, (item, column, order(at))) for column, at in places]
-            body.store(f"local<{half}>({staged})", half, flatten(places[0], (columns, pitch)), activations)
-        staging.append(step)
-    while not (is_staged or body.schedule.is_read(x, body.phase)):
-        [x] = x.inputs
-
-    with body.step(inline=True) as start:
-        w, scales, *biases = map(values.address, packed)
-        matrix = values.at(matrices, (item,))
-        room = gpu.shared_bytes // RESIDENT - body.shared_bytes - _SPARE_BYTES
-        stages = planner.with_stages(replace(plan, tiles=0), format, room).stages
-        sizes = f"{k}, {columns}, {plan.rows}, {plan.depth}, {stages}"
-        kind = f"Product<Matvec<{format}, {half}, {sizes}, {pairing}, {n % plan.rows == 0:d}>>"
-        own_bytes = WARPS * stages * planner.slab_bytes(format, plan.rows, plan.depth) + 128
-        shared = body.reserve(own_bytes, 128)
-        body.emit(
-            f"static_assert(sizeof({kind}) == {own_bytes});",
-            f"{kind}::start({shared}, {w}, {scales}, {(*biases, scales)[0]}, {matrix} * {n} + {first}, "
-            f"least({n} - int({first}), {plan.block_rows}), {plan.ways.bit_length() - 1});",
-        )
-    with body.step(start, *staging, inline=True) as product:
-        source = staged if is_staged else f"{values.address(x)} + {item * (2 * columns * k)}"
-        body.emit(f"{kind}::multiply<{pitch}, {int(is_staged)}>({shared}, {source}, {sums});")
-
-    with body.step(product), body.loop((tokens, plan.block_rows)) as [(token, row)]:
-        place, table = (item, token, first + row), f"Sums<{columns}, {plan.rows}>"
-        ways = f"{plan.ways}, {min(plan.ways, ceil_div(k, plan.depth))}"
-        with body.inside(place, root.shape):
-            total = f"{table}::total<{root.attrs['terms']}>(local<{table}>({sums}), {ways}, {token}, {row})"
-            values.assume(root, place, total)
-            _store_all(body, values, [place])
 
 
 def _delta(body: Body, values: Values, root: Node) -> None:

@@ -1,24 +1,18 @@
 """Rewrite a graph into the ops that phases are made of.
 
-Quantized products become ``matvec``: inputs ``x [items, columns, k]`` in a tensor core's type, the matrix of each
-item, and the packed weights. Each row of the result takes ``terms`` columns. A ``fetch`` becomes ``assign``, then
-``fill``.
+Products are left to ``products``. A ``fetch`` becomes ``assign``, then ``fill``.
 """
 
 from collections.abc import Sequence
 from itertools import accumulate, groupby
 from math import gcd, prod
 
-import mlx.core as mx
-
-from backend_cuda.ops.plan import tensor_terms
 from backend_cuda.runtime.probe import Gpu
 from backend_cuda.step.builder import Builder, resized
+from backend_cuda.step.chain import products
 from backend_cuda.step.graph import Node, walk
 
-MOST_COLUMNS = 32
 _FEW_PLACES = 12
-_F16_ROOM = 2.0**14
 
 
 def prepare(outputs: Sequence[Node], gpu: Gpu) -> list[Node]:
@@ -28,12 +22,10 @@ def prepare(outputs: Sequence[Node], gpu: Gpu) -> list[Node]:
         inputs = [copies[each] for each in node.inputs]
         if node.op == "weight":
             copies[node] = node
-        elif node.op == "qmm":
-            x, *packed = inputs
-            product = _product(b, node, b.reshape(x, (1, *x.shape)), b.iota(1), packed, gpu)
-            copies[node] = b.reshape(product, node.shape)
-        elif node.op == "gather_qmm":
-            copies[node] = _product(b, node, inputs[0], inputs[1], inputs[2:], gpu)
+        elif node.op in ("qmm", "gather_qmm"):
+            copies[node] = products.quantized(b, node, inputs, gpu)
+        elif node.op == "matmul":
+            copies[node] = products.dense(b, inputs[0], inputs[1], gpu)
         elif node.op == "fetch":
             tickets = b.node("assign", inputs, node.shape, node.dtype)
             copies[node] = b.node("fill", (tickets, inputs[1]), node.shape, node.dtype)
@@ -94,38 +86,3 @@ def _slice(b: Builder, x: Node, starts: tuple[int, ...], steps: Sequence[int], s
                 return _slice(b, part, resized(starts, axis, start), steps, shape)
             start -= part.shape[axis]
     return b.slice(x, starts, steps, shape)
-
-
-def _product(b: Builder, node: Node, x: Node, matrices: Node, packed: Sequence[Node], gpu: Gpu) -> Node:
-    (items, rows, k), format, transpose = x.shape, node.attrs["format"], node.attrs.get("transpose", True)
-    x = x if x.dtype in (mx.float16, mx.bfloat16) else b.cast(x, mx.float32)
-    terms, shape = tensor_terms(x.dtype, gpu), (items, rows, node.shape[-1])
-    count = packed[0].shape[0] if len(packed[0].shape) == 3 else 1
-    matrices = b.map("minimum", b.cast(matrices, mx.uint32), count - 1)
-    if not transpose or rows * max(terms, 1) > MOST_COLUMNS:
-        picked = [b.take(b.reshape(each, (count, *each.shape[-2:])), matrices, 0) for each in packed]
-        dense_shape = (*picked[1].shape[:2], picked[1].shape[2] * format.group_size)
-        dense = b.node("dequantize", picked, dense_shape, mx.float32, format=format)
-        return b.cast(b.matmul(b.cast(x, mx.float32), dense if transpose else b.swap(dense, 1, 2)), node.dtype)
-
-    def matvec(columns: Node, dtype: mx.Dtype) -> Node:
-        return b.node("matvec", (columns, matrices, *packed), shape, dtype, format=format, terms=max(terms, 1))
-
-    def in_terms(values: Node, dtype: mx.Dtype) -> Node:
-        high = b.cast(values, dtype)
-        if terms == 1:
-            return high
-        low = b.cast(b.map("subtract", values, b.cast(high, mx.float32)), dtype)
-        both = b.concatenate([b.reshape(each, (items, rows, 1, k)) for each in (high, low)], 2)
-        return b.reshape(both, (items, 2 * rows, k))
-
-    if not terms:
-        return matvec(x, node.dtype)
-    x = b.cast(x, mx.float32)
-    if gpu.arch >= 80:
-        return matvec(in_terms(x, mx.bfloat16), node.dtype)
-    # sm_75 multiplies only float16, so bring each row into its range.
-    largest = b.map("maximum", b.reduce("max", b.map("abs", x)), 1e-30)
-    scaled = b.map("multiply", x, b.map("divide", b.broadcast(b.scalar(_F16_ROOM, mx.float32), largest.shape), largest))
-    product = matvec(in_terms(scaled, mx.float16), mx.float32)
-    return b.cast(b.map("multiply", product, b.map("multiply", largest, 1 / _F16_ROOM)), node.dtype)

@@ -23,8 +23,9 @@ LINE = 128
 """Buffers and counters start on their own cache lines, so that no line is read before it is complete."""
 
 _MOST_PARAMETERS = 500  # Of 8 bytes, in the 4 KB that every driver allows.
+BESIDE = 0.25
 _SLOT = 52  # The first bit of an entry's slot.
-_HEADERS = ("chain/elements", "chain/matvec", "chain/lane_attention", "chain/tensor_attention", "delta_rule", "experts")
+_HEADERS = "chain/elements chain/matvec chain/groups chain/lane_attention chain/tensor_attention delta_rule experts"
 
 
 @dataclass
@@ -82,9 +83,11 @@ class Program:
         for phase in self.schedule.phases:
             together[phase.time] += weight_bytes(phase)
         written: dict[Any, tuple[int, int, list[tuple[str, Any]]]] = {}
-        shared_bytes = 0
+        shared_bytes, resident = 0, phases.RESIDENT * gpu.processors
+        beside: defaultdict[int, int] = defaultdict(int)  # Blocks of small products, which large ones leave room for.
         for phase in self.schedule.phases:
-            share = phases.RESIDENT * gpu.processors * weight_bytes(phase) // max(together[phase.time], 1)
+            room = resident - min(beside[phase.time], int(resident * BESIDE))
+            share = room * weight_bytes(phase) // max(together[phase.time], 1)
             nodes, shape = self._signature(phase)
             if (shape, share) not in written:
                 body = Body(self.schedule, phase)
@@ -96,6 +99,7 @@ class Program:
             number, blocks, pattern = written[shape, share]
             arguments = [(kind, nodes[x[0]] if isinstance(x, list) else x) for kind, x in pattern]
             self.placed.append(Placed(phase, number, blocks, arguments))
+            beside[phase.time] += blocks * (phase.root.op == "matmul")
         return shared_bytes
 
     def _signature(self, phase: Phase) -> tuple[list[Node], tuple[Any, ...]]:
@@ -168,7 +172,7 @@ class Program:
         integers = "".join(f"slot == {i + 1} ? i{i} : " for i in range(len(self.integers)))
         return "\n".join(
             [
-                *(f'#include "{header}.cuh"' for header in _HEADERS),
+                *(f'#include "{header}.cuh"' for header in _HEADERS.split()),
                 f"constexpr int LOCALS = {self._locals};",
                 *(f"__device__ __noinline__ void step{i}{text}" for text, i in self._steps.items()),
                 *(
@@ -190,7 +194,7 @@ class Program:
 
 
 def weight_bytes(phase: Phase) -> int:
-    """Return the packed bytes that a quantized product reads, or 0 for another phase."""
+    """Return the packed bytes that a product on the tensor cores reads, or 0 for another phase."""
     if phase.root.op != "matvec":
         return 0
     return phase.root.shape[0] * sum(x.shape[-2] * x.shape[-1] * x.dtype.size for x in phase.root.inputs[2:])

@@ -16,7 +16,7 @@ from backend_cuda.step.graph import Node, walk
 
 LEAVES = ("input", "integer", "weight", "pool", "scalar", "iota")
 LAYOUT = ("reshape", "broadcast", "transpose", "slice")
-HEAVY = ("matvec", "attention", "delta_state", "assign", "fill")
+HEAVY = ("matvec", "attention", "delta_state", "groups", "assign", "fill")
 SHORT_AXIS = 16
 """Reductions up to this length are unrolled where they are read. Products may be twice as long: LoRA's rank."""
 STAGED_BYTES = 32 * 1024
@@ -99,7 +99,7 @@ class Schedule:
 
     def _visit(self, node: Node, anchored: bool = False) -> None:
         if node.op == "matvec":
-            node.inputs = (self._activations(node.inputs[0]), *node.inputs[1:])
+            node.inputs = (self._activations(*node.inputs[:2]), *node.inputs[1:])
         time = self.time[node] = max((self.time[each] for each in node.inputs), default=0)
         self._heavy_time[node] = max((self._heavy_time[each] for each in node.inputs), default=0)
         self._varies[node] = node.op in ("input", "integer") or any(self._varies[each] for each in node.inputs)
@@ -149,10 +149,11 @@ class Schedule:
 
         return sum(map(cost, cone([node], self._home.__contains__)))
 
-    def _activations(self, x: Node) -> Node:
+    def _activations(self, x: Node, matrices: Node) -> Node:
         """Have a phase store a product's activations if they are too large, or too costly, for every block to make."""
         if x not in self._copies:
-            if size(x) // x.shape[0] * x.dtype.size <= STAGED_BYTES and self._work(x) <= _STAGING_WORK * x.shape[0]:
+            fits = matrices.op != "groups" and size(x) // x.shape[0] * x.dtype.size <= STAGED_BYTES
+            if fits and self._work(x) <= _STAGING_WORK * x.shape[0]:
                 return x
             source = x
             while source.op == "reshape":

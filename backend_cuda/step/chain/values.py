@@ -1,6 +1,6 @@
 """Write the code for one element of a node. Layout ops only change the place, so they cost nothing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from math import gcd
 
 from backend_cuda.runtime.launch import C_TYPES
@@ -38,6 +38,19 @@ class Values:
         """Give the value that a kernel has computed for the root of its phase."""
         self.body.current.known[node, place] = self._let(node, converted(text, node.dtype))
 
+    def store_all(self, places: Sequence[Place]) -> None:
+        """Store what the phase keeps, at the root's ``places``. An epilogue keeps each element's position."""
+        body, root = self.body, self.body.phase.root
+        own = {root: [self.at(root, place) for place in places]}
+        for node in body.phase.epilogue:
+            for i, place in enumerate(places):
+                at = index.reshape(place, root.shape, node.shape)
+                for each in filter(own.__contains__, node.inputs):
+                    body.current.known[each, index.reshape(at, node.shape, each.shape)] = own[each][i]
+                own.setdefault(node, []).append(self.at(node, at))
+        for node in body.phase.stores:
+            body.store(self.pointer(node, False), C_TYPES[node.dtype], flatten(places[0], root.shape), own[node])
+
     def address(self, node: Node) -> str:
         """Return where the node lies, as a number. The step then waits for the phase that stores it."""
         if self.body.schedule.is_read(node, self.body.phase):
@@ -47,20 +60,28 @@ class Values:
     def pointer(self, node: Node, constant: bool = True) -> str:
         return f"global_pointer<{'const ' * constant}{C_TYPES[node.dtype]}>({self.address(node)})"
 
-    def cache_offset(self, buffer: Node, place: Place) -> Index:
-        """The capacity is an argument, so that a cache can grow with no new compile."""
-        head = flatten(place[:2], buffer.shape[:2])
+    def cache_offset(self, write: Node, place: Place) -> Index:
+        """Return where the buffer has ``place``. Its capacity and sequences can change with no new compile."""
+        (buffer, _, _, sequences), sequence = write.inputs, place[0]
+        if sequences.op != "scalar":
+            sequence = variable(f"least(u32({sequence}), u32({self.at(sequences, ())} - 1))", buffer.shape[0])
+        head = flatten((sequence, place[1]), buffer.shape[:2])
         capacity = f"u32(argument({self.body.argument('capacity', buffer)}))"
         return (variable(f"({head} * {capacity})", size(buffer)) + place[2]) * buffer.shape[3] + place[3]
 
     def old_row(self, write: Node, place: Place) -> str:
         """Read a ``cache_write``'s buffer as it was."""
         buffer = write.inputs[0]
-        text = read(self.body, self.pointer(buffer), self.cache_offset(buffer, place), gcd(buffer.shape[3], 8))
+        text = read(self.body, self.pointer(buffer), self.cache_offset(write, place), gcd(buffer.shape[3], 8))
         return self._let(buffer, text)
 
     def new_row(self, write: Node, place: Place) -> str:
-        return self.tiles.cached(write.inputs[1], replaced(place, 2, ZERO))
+        return self.tiles.cached(write.inputs[1], replaced(place, 2, self.among_new(write, place[2])[1]))
+
+    def among_new(self, write: Node, row: Index) -> tuple[str, Index]:
+        """Return a test of whether a ``cache_write`` replaces the row, and if so by which of its own."""
+        count, past = write.inputs[1].shape[2], f"{row} - u32({self.at(write.inputs[2], ())})"
+        return f"{past} < {count}u", variable(f"least({past}, {count - 1}u)", count)
 
     def _let(self, node: Node, text: str) -> str:
         return self.body.let(held(node.dtype), text)
@@ -175,5 +196,5 @@ class Values:
         return self._let(node, converted(f"{values}.at[{code}]", node.dtype))
 
     def _cache_write(self, node: Node, place: Place) -> str:
-        is_new = f"{place[2]} == u32({self.at(node.inputs[2], ())})"
+        is_new, _ = self.among_new(node, place[2])
         return self._let(node, f"{is_new} ? {self.new_row(node, place)} : {self.old_row(node, place)}")

@@ -3,23 +3,33 @@
 from unittest import mock
 
 import mlx.core as mx
+import numpy as np
 import pytest
 import tiny_models
 from chain_check import assert_matches
+from mlx.utils import tree_map
+from mlx_lm.models.switch_layers import SwitchGLU
 from mlx_lm.tuner.utils import linear_to_lora_layers
-from oracle import normal
+from oracle import normal, weights
 
 from backend_cuda.runtime import device
 from backend_cuda.runtime.probe import Gpu
 from backend_cuda.step import chain
+from backend_cuda.step.chain import products
+from backend_cuda.step.trace import trace
 
 pytestmark = pytest.mark.usefixtures("uncompiled")
 
 
-def step(model, lengths=5):
+def step(model, lengths=5, tokens=1, kv_bits=None):
     with mx.stream(mx.cpu), mock.patch.object(device, "target", return_value=None):  # The emulator would be slow.
         cache = tiny_models.prefilled(model, lengths)
-    return tiny_models.traced_step(model, cache, tiny_models.tokens(1 if isinstance(lengths, int) else len(lengths), 1))
+        cache = [each.to_quantized(32, kv_bits) for each in cache] if kv_bits else cache
+    return tiny_models.traced_step(model, cache, tiny_models.tokens(np.size(lengths), tokens))
+
+
+def ops_of(runner):
+    return {phase.root.op for phase in runner.program.schedule.phases}
 
 
 @pytest.mark.parametrize(
@@ -31,7 +41,9 @@ def step(model, lengths=5):
         ("gpt_oss", mx.float32, 11),
         ("deepseek_v3", mx.float32, 5),
         ("gemma2", mx.float32, 5),
-        ("gemma3_text", mx.float16, [2, 7, 3] * 3),
+        ("mamba2", mx.float32, [3, 4, 2]),
+        ("rwkv7", mx.float32, 5),
+        ("gemma3_text", mx.float16, [2, 7, 3] * 2),
     ],
 )
 def test_model(kernels, name, dtype, lengths):
@@ -53,6 +65,48 @@ def test_attention_on_tensor_cores(kernels, name, dtype, lengths, sizes):
             buffer[0, :, 0] = mx.nan if buffer.shape[2] > 11 else buffer[0, :, 0]
     source = assert_matches(outputs, arrays, integers, 3e-2 if dtype == mx.bfloat16 else 5e-3).program.source
     assert ("accumulate_on_tensor_cores<" in source) == (dtype == mx.float16 or not kernels.endswith("75"))
+
+
+@pytest.mark.parametrize(("dtype", "kv_bits"), [(mx.float16, None), (mx.float32, None), (mx.float32, 4)])
+def test_several_tokens(kernels, dtype, kv_bits):
+    model = tiny_models.build("llama", dtype, head_dim=64, num_hidden_layers=1)
+    assert_matches(*step(model, 7, 3, kv_bits), 5e-3 if dtype == mx.float16 else 2e-4)
+
+
+def test_a_quantized_cache(kernels):
+    assert_matches(*step(tiny_models.build("qwen3", head_dim=64, num_hidden_layers=1), 150, kv_bits=8), 2e-4)
+
+
+@pytest.mark.parametrize(("dtype", "batch"), [(mx.bfloat16, 20), (mx.float32, 7)])
+def test_experts_are_read_once_for_a_batch(kernels, monkeypatch, dtype, batch):
+    monkeypatch.setattr(products, "WORTH_GROUPING", 1)
+    layer = tiny_models.build("gpt_oss", dtype, num_hidden_layers=2).layers[0].mlp.experts
+    routes = np.random.default_rng(0).integers(0, 6, (batch, 1, 3), np.uint32)
+    routes[:, :, 0] = 2  # More tokens than one group holds.
+    inputs = [normal((batch, 1, 128), dtype), mx.array(routes)]
+    outputs = trace(lambda arrays, _: [layer(*arrays)], inputs)
+    assert "groups" in ops_of(assert_matches(outputs, inputs, tolerance=2e-4 if dtype == mx.float32 else 2e-2))
+
+
+def test_unquantized_layers_on_tensor_cores(kernels):
+    model = tiny_models.build("llama", mx.bfloat16, False, num_hidden_layers=1, intermediate_size=160, vocab_size=131)
+    assert ("matvec" in ops_of(assert_matches(*step(model, [2] * 9), 3e-2))) != kernels.endswith("75")
+
+
+def test_unquantized_experts_on_tensor_cores(kernels):
+    layer = SwitchGLU(160, 192, 8).eval()
+    layer.update(tree_map(lambda x: normal(x.shape, mx.float16) / 12, layer.parameters()))
+    mx.eval(layer.parameters())
+    inputs = [normal((2, 1, 160), mx.float16), mx.array([[[7, 0, 3]], [[3, 1, 2]]], mx.uint32)]
+    runner = assert_matches(trace(lambda arrays, _: [layer(*arrays)], inputs), inputs, tolerance=5e-3)
+    assert ops_of(runner) == {"matvec"}
+
+
+@pytest.mark.parametrize(("dtype", "rows"), [(mx.float16, 67), (mx.float32, 17)])
+def test_more_rows_than_a_product_has_columns(kernels, dtype, rows):
+    w, x = weights((96, 128), "4bit-g64", dtype), normal((rows, 128), dtype)
+    outputs = trace(lambda arrays, _: [mx.quantized_matmul(arrays[0], *w.packed, **w.keywords)], [x])
+    assert "matvec" in ops_of(assert_matches(outputs, [x], tolerance=2e-3))
 
 
 def test_lora_and_unquantized_layers(kernels):

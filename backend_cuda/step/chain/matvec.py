@@ -1,0 +1,91 @@
+"""Write a product's phase: a block takes some rows of one matrix, for one item or for one group of items."""
+
+from dataclasses import replace
+from math import prod
+
+from backend_cuda.ops import plan as planner
+from backend_cuda.runtime.launch import C_TYPES, ceil_div
+from backend_cuda.step.chain.body import WARPS, Body
+from backend_cuda.step.chain.index import ZERO, Index, flatten, variable
+from backend_cuda.step.chain.products import GROUP_COLUMNS, expected_groups
+from backend_cuda.step.chain.schedule import STAGED_BYTES, size
+from backend_cuda.step.chain.tiles import width_for
+from backend_cuda.step.chain.values import Values
+from backend_cuda.step.graph import Node
+
+GROUP_WAVES = 2
+"""Only the step knows how many groups it has. Smaller blocks let the GPU even the work out."""
+
+_SPARE_BYTES = 4096  # Of shared memory, for a block's arguments and the epilogue.
+
+
+def write_groups(body: Body, values: Values, root: Node) -> None:
+    [matrices], (groups, width) = root.inputs, root.shape
+    with body.step():
+        arguments = f"{values.tiles.stored(matrices, (ZERO,))}, {body.allocate('u32', 4 * size(matrices))}"
+        body.emit(f"group_items<{size(matrices)}, {groups}, {width - 1}>({arguments}, {values.pointer(root, False)});")
+
+
+def write(body: Body, values: Values, root: Node, blocks: int, shared_bytes: int) -> None:
+    """Spread over about ``blocks`` blocks at a time, each with up to ``shared_bytes``."""
+    x, matrices, *packed = root.inputs
+    (items, columns, k), (_, tokens, n), format, terms = x.shape, root.shape, root.attrs["format"], root.attrs["terms"]
+    if grouped := matrices.op == "groups":
+        columns, tokens = GROUP_COLUMNS, GROUP_COLUMNS // terms
+        blocks = int(blocks * GROUP_WAVES * items / expected_groups(items, prod(packed[0].shape[:-2])))
+    plan, half = planner.share_rows(format, n, k, columns, blocks // items), C_TYPES[x.dtype]
+    item, part = body.spread([matrices.shape[0], ceil_div(n, plan.block_rows)])
+    first, sums = part * plan.block_rows, body.reserve(planner.shared_bytes(plan, format))
+    pairing = planner.pairing(format, x.dtype, root.dtype)
+
+    def member(number: Index) -> str:
+        return values.at(matrices, (item, number + 1))
+
+    is_staged = not grouped and columns * k * x.dtype.size <= STAGED_BYTES
+    pitch, staging = ceil_div(k, 64) * 64 + 32 if is_staged else k, []  # Two columns then lie in different banks.
+    if is_staged:
+        staged = body.reserve(2 * columns * pitch)
+        with body.step() as step, body.loop((columns, k), width_for(columns * k, k)) as places:
+            order = _paired_apart if pairing != "NEIGHBOURS" else lambda at: at
+            activations = [values.at(x, (item, column, order(at))) for column, at in places]
+            body.store(f"local<{half}>({staged})", half, flatten(places[0], (columns, pitch)), activations)
+        staging.append(step)
+    while not (is_staged or body.schedule.is_read(x, body.phase)):
+        [x] = x.inputs
+
+    with body.step(inline=True) as start:
+        addresses = ", ".join(values.address(each) for each in (*packed, packed[-1], packed[-1])[:3])
+        matrix = values.at(matrices, (item, ZERO) if grouped else (item,))
+        if grouped:  # Each lane points at its own column. Those past the group's last repeat its first.
+            lane_token, term = divmod(variable("(threadIdx.x % 32 / 4)", columns), terms)
+            leader, own = member(ZERO), member(lane_token)
+            body.emit(f"if ({leader} == {items}u) return;")
+            item_row = variable(body.let("u32", f"{own} < {items}u ? {own} : {leader}"), items) * terms + term
+        room = shared_bytes - body.shared_bytes - _SPARE_BYTES
+        stages = planner.with_stages(replace(plan, tiles=0), format, room).stages
+        sizes = f"{k}, {columns}, {plan.rows}, {plan.depth}, {stages}"
+        kind = f"Product<Matvec<{format}, {half}, {sizes}, {pairing}, {n % plan.rows == 0:d}>>"
+        own_bytes = WARPS * stages * planner.slab_bytes(format, plan.rows, plan.depth) + 128
+        shared = body.reserve(own_bytes, 128)
+        body.emit(
+            f"static_assert(sizeof({kind}) == {own_bytes});",
+            f"{kind}::start({shared}, {addresses}, {matrix} * {n} + {first}, "
+            f"least({n} - int({first}), {plan.block_rows}), {plan.ways.bit_length() - 1});",
+        )
+    with body.step(start, *staging, inline=True) as product:
+        source = staged if is_staged else f"{values.address(x)} + {(item_row if grouped else item * columns) * (2 * k)}"
+        body.emit(f"{kind}::multiply<{0 if grouped else pitch}, {int(is_staged)}>({shared}, {source}, {sums});")
+
+    with body.step(product), body.loop((tokens, plan.block_rows)) as [(token, row)]:
+        place = (variable(member(token), items + 1), ZERO, first + row) if grouped else (item, token, first + row)
+        table, ways = f"Sums<{columns}, {plan.rows}>", f"{plan.ways}, {min(plan.ways, ceil_div(k, plan.depth))}"
+        with body.inside(place, root.shape):
+            values.assume(root, place, f"{table}::total<{terms}>(local<{table}>({sums}), {ways}, {token}, {row})")
+            values.store_all([place])
+
+
+def _paired_apart(at: Index) -> Index:
+    """Return which activation goes to place ``at``. See ``Pairing`` in ``kernels/formats.cuh``."""
+    unit, within = divmod(at, 8)
+    pair, half = divmod(within, 2)
+    return unit * 8 + half * 4 + pair

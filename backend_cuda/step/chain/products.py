@@ -1,0 +1,121 @@
+"""Rewrite a graph's products for the tensor cores.
+
+A ``matvec`` has the inputs ``x [items, columns, k]`` in a tensor core's type, the matrix of each item, and the weights.
+Each row of its result takes ``terms`` columns. Where many items share matrices, it takes their ``groups`` instead: a
+table in which each row is a matrix and some of its items.
+"""
+
+from collections.abc import Sequence
+from math import prod
+
+import mlx.core as mx
+
+from backend_cuda.ops.formats import DENSE, Format
+from backend_cuda.ops.plan import tensor_terms
+from backend_cuda.runtime.launch import ceil_div
+from backend_cuda.runtime.probe import Gpu
+from backend_cuda.step.builder import Builder
+from backend_cuda.step.chain.schedule import reduced_length, size
+from backend_cuda.step.graph import Node
+
+MOST_COLUMNS = 32
+GROUP_COLUMNS = 8
+WORTH_GROUPING = 12_000_000
+"""Weights that grouping must be expected to leave unread, to repay the phases that it adds."""
+
+_GROUPED_ITEMS = range(16, 1025)
+_LARGEST_COPY = 1 << 20
+_F16_ROOM = 2.0**14
+
+
+def quantized(b: Builder, node: Node, inputs: Sequence[Node], gpu: Gpu) -> Node:
+    """Rewrite a ``qmm`` or ``gather_qmm``."""
+    x, *packed = inputs
+    format = node.attrs["format"]
+    x, matrices = (b.reshape(x, (1, *x.shape)), b.iota(1)) if node.op == "qmm" else (x, packed.pop(0))
+    count = prod(packed[0].shape[:-2])
+    matrices = b.map("minimum", b.cast(matrices, mx.uint32), count - 1)
+    if node.attrs.get("transpose", True):
+        return b.reshape(_matvec(b, x, matrices, packed, format, node.dtype, gpu), node.shape)
+    picked = [b.take(each, matrices, 0) for each in packed]
+    shape = (*picked[1].shape[:2], picked[1].shape[2] * format.group_size)
+    dense = b.node("dequantize", picked, shape, mx.float32, format=format)
+    return b.cast(b.matmul(b.cast(x, mx.float32), b.swap(dense, 1, 2)), node.dtype)
+
+
+def dense(b: Builder, x: Node, w: Node, gpu: Gpu) -> Node:
+    """Rewrite a ``matmul`` whose ``w`` is a weight, or matrices taken from one."""
+    (n, k), plain, source = w.shape[-2:], b.matmul(x, w), _unbatched(w)
+    if source.op == "transpose" and source.inputs[0].op == "weight" and len(source.shape) == 2:
+        if not reduced_length(plain) or size(source) > _LARGEST_COPY:
+            return plain
+        # LoRA's first factor lies along the wrong axis for a sum.
+        copy = Node("weight", (), source.shape, source.dtype, {"array": source.inputs[0].attrs["array"].T})
+        return b.matmul(x, b.broadcast(copy, w.shape))
+    if x.dtype not in (mx.float16, mx.bfloat16) or tensor_terms(x.dtype, gpu) or min(n, k) < 64 or k % 32:
+        return plain
+    if source.op == "weight" and size(source) == n * k:
+        matrices, stack = b.cast(b.iota(1), mx.uint32), source
+    elif source.op == "take" and size(source) == size(w) and source.inputs[0].shape[1:] == (n, k):
+        stack, indices = _unbatched(source.inputs[0]), source.inputs[1]
+        whole = stack.op == "weight" and size(stack) == size(source.inputs[0])
+        if not whole or source.attrs["axis"] or indices.dtype != mx.uint32:
+            return plain
+        matrices = b.map("minimum", b.reshape(indices, (size(indices),)), size(stack) // (n * k) - 1)
+    else:
+        return plain
+    x = b.reshape(x, (size(matrices), size(x) // k // size(matrices), k))
+    return b.reshape(_matvec(b, x, matrices, [stack], DENSE, x.dtype, gpu), plain.shape)
+
+
+def expected_groups(items: int, matrices: int) -> float:
+    """Return how many matrices the items use, if each picks one at random."""
+    return matrices * (1 - (1 - 1 / matrices) ** items)
+
+
+def _unbatched(w: Node) -> Node:
+    while w.op in ("broadcast", "reshape") and w.inputs[0].shape[-2:] == w.shape[-2:]:
+        [w] = w.inputs
+    return w
+
+
+def _matvec(
+    b: Builder, x: Node, matrices: Node, packed: Sequence[Node], format: Format, dtype: mx.Dtype, gpu: Gpu
+) -> Node:
+    (items, rows, k), (*stack, n, _) = x.shape, packed[0].shape
+    x = x if x.dtype in (mx.float16, mx.bfloat16) else b.cast(x, mx.float32)
+    terms = tensor_terms(x.dtype, gpu)
+    width = max(terms, 1)
+    if (runs := ceil_div(rows * width, MOST_COLUMNS)) > 1:
+        padded = ceil_div(rows, runs) * runs
+        x = b.concatenate([x, b.cut(x, 1, 0, padded - rows)], 1)
+        matrices = b.reshape(b.broadcast(b.reshape(matrices, (items, 1)), (items, runs)), (items * runs,))
+        product = _matvec(b, b.reshape(x, (items * runs, padded // runs, k)), matrices, packed, format, dtype, gpu)
+        return b.cut(b.reshape(product, (items, padded, n)), 1, 0, rows)
+    unread = (items - expected_groups(items, prod(stack))) * n * k
+    if rows == 1 and items in _GROUPED_ITEMS and unread >= WORTH_GROUPING:
+        members = GROUP_COLUMNS // width
+        most = min(items, prod(stack) + (items - prod(stack)) // members)
+        matrices = b.node("groups", (matrices,), (most, 1 + members), mx.uint32)
+
+    def matvec(columns: Node, dtype: mx.Dtype) -> Node:
+        return b.node("matvec", (columns, matrices, *packed), (items, rows, n), dtype, format=format, terms=width)
+
+    def in_terms(values: Node, dtype: mx.Dtype) -> Node:
+        high = b.cast(values, dtype)
+        if terms == 1:
+            return high
+        low = b.cast(b.map("subtract", values, b.cast(high, mx.float32)), dtype)
+        both = b.concatenate([b.reshape(each, (items, rows, 1, k)) for each in (high, low)], 2)
+        return b.reshape(both, (items, 2 * rows, k))
+
+    if not terms:
+        return matvec(x, dtype)
+    x = b.cast(x, mx.float32)
+    if gpu.arch >= 80:
+        return matvec(in_terms(x, mx.bfloat16), dtype)
+    # sm_75 multiplies only float16, so bring each row into its range.
+    largest = b.map("maximum", b.reduce("max", b.map("abs", x)), 1e-30)
+    scaled = b.map("multiply", x, b.map("divide", b.broadcast(b.scalar(_F16_ROOM, mx.float32), largest.shape), largest))
+    product = matvec(in_terms(scaled, mx.float16), mx.float32)
+    return b.cast(b.map("multiply", product, b.map("multiply", largest, 1 / _F16_ROOM)), dtype)
