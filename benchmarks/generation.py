@@ -3,12 +3,14 @@
 import argparse
 import os
 from collections.abc import Callable
+from contextlib import closing
+from functools import partial
 from typing import Any
 from unittest import mock
 
 import mlx.core as mx
 import sides
-from mlx_lm.generate import speculative_generate_step
+from mlx_lm.generate import BatchGenerator, speculative_generate_step
 
 from backend_cuda.cli import timing
 from backend_cuda.synthetic import models
@@ -18,17 +20,29 @@ from backend_cuda.synthetic.configs import CONFIGS
 def cases(model: Any, draft: Any) -> dict[str, Callable[[], float]]:
     """With random weights, no drafted token is accepted."""
 
-    def decode(**options: Any) -> float:
-        return timing.decode(model, timing.SHORT, **options)
+    def decode(context: int = timing.SHORT, **options: Any) -> float:
+        return timing.decode(model, context, **options)
 
-    prompt = timing.prompt(timing.SHORT)
+    def prefill(length: int) -> float:
+        return length / min(timing.first_token(model, length) for _ in range(2 if length > timing.LONG else 4))
+
+    def batch(size: int) -> float:
+        generator = BatchGenerator(model, max_tokens=1000, completion_batch_size=size, prefill_batch_size=size)
+        generator.insert([timing.prompt(timing.SHORT + i % 5, i).tolist() for i in range(size)])
+        with closing(generator):
+            return size * timing.rate(iter(getattr(generator, "next_generated", generator.next), None))
+
+    def speculative() -> float:
+        return timing.rate(speculative_generate_step(timing.prompt(timing.SHORT), model, draft, num_draft_tokens=3))
+
     return {
         "decode": decode,
-        "prefill": lambda: timing.prefill(model),
-        "op by op": mock.patch.dict(os.environ, EDGE0_STEP="0")(decode),
-        "batch 32": lambda: timing.decode_batch(model, 32),
-        "speculative": lambda: timing.rate(speculative_generate_step(prompt, model, draft, num_draft_tokens=3)),
-        "8-bit KV cache": lambda: decode(kv_bits=8, quantized_kv_start=0),
+        "op-by-op": mock.patch.dict(os.environ, EDGE0_STEP="0")(decode),
+        **{f"prompt-{length}": partial(prefill, length) for length in (1, 20, 200, 2049, 20000, 32768)},
+        **{f"batch-{size}": partial(batch, size) for size in (2, 5, 16, 32, 64, 256)},
+        "speculative": speculative,
+        "kv-8": partial(decode, kv_bits=8, quantized_kv_start=0),
+        "kv-4-at-8k": partial(decode, 8000, kv_bits=4, quantized_kv_start=5000),
     }
 
 
@@ -43,13 +57,18 @@ def report(label: str, timers: dict[str, Callable[[], float]]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", choices=list(CONFIGS))
-    parser.add_argument("--bits", type=int, default=4)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"by default all: {', '.join(cases(None, None))}")
+    parser.add_argument("--bits", default="4", help="2 to 8, 16 for unquantized, or a recipe such as mixed_3_6")
+    parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
     parser.add_argument("--no-stock", action="store_true", help="skip stock MLX, which compiles for minutes")
     args = parser.parse_args()
     sides.activate()
-    print(f"{mx.device_info().get('device_name', 'CPU')}, MLX {mx.__version__}, {args.model}, {args.bits} bits")
+    print(
+        f"{mx.device_info().get('device_name', 'CPU')}, MLX {mx.__version__}, {args.model}, {args.bits}, {args.dtype}"
+    )
     draft = models.build("smollm2-135m", vocab_size=CONFIGS[args.model]["vocab_size"])
-    timers = cases(models.build(args.model, args.bits), draft)
+    model = models.build(args.model, int(args.bits) if args.bits.isdigit() else args.bits, getattr(mx, args.dtype))
+    timers = {case: timer for case, timer in cases(model, draft).items() if case in args.cases or not args.cases}
     report("ours", timers)
     if not args.no_stock:
         with sides.stock():

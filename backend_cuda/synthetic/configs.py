@@ -56,5 +56,9 @@ CONFIGS: dict[str, dict[str, Any]] = {
     | {"num_key_value_heads": 3, "vocab_size": 49152, "tie_word_embeddings": True},
     "llama-3.1-70b": _LLAMA
     | {"hidden_size": 8192, "num_hidden_layers": 80, "intermediate_size": 28672, "num_attention_heads": 64},
+    "mamba2-1.3b": {"model_type": "mamba2", "hidden_size": 2048, "num_hidden_layers": 48, "vocab_size": 50304}
+    | {"intermediate_size": 4096, "num_heads": 64, "head_dim": 64, "state_size": 128, "conv_kernel": 4, "n_groups": 1}
+    | {"layer_norm_epsilon": 1e-5, "use_bias": False, "use_conv_bias": True, "tie_word_embeddings": True}
+    | {"time_step_limit": (0.0, 100.0), "time_step_rank": 128},
 }
 HEADLINE = tuple(CONFIGS)[:5]

@@ -1,4 +1,4 @@
-"""Published architectures at full size, with random 4-bit weights made on the device."""
+"""Published architectures at full size, with random weights made on the device."""
 
 from importlib import import_module
 from typing import Any
@@ -30,31 +30,37 @@ def random_packed(
     return [w, scales.astype(dtype), (scales * (0.5 - 2 ** (bits - 1))).astype(dtype)]
 
 
-def build(name: str, bits: int = 4, **overrides: Any) -> nn.Module:
-    """Return the model that ``CONFIGS[name]`` describes. Every layer that can be quantized is."""
+def build(name: str, bits: int | str = 4, dtype: mx.Dtype = mx.bfloat16, **overrides: Any) -> nn.Module:
+    """Return the model that ``CONFIGS[name]`` describes.
+
+    Every layer that can be quantized is, unless ``bits`` is 16. It may also name a recipe, such as ``"mixed_3_6"``.
+    """
     config = CONFIGS[name] | overrides
     architecture = import_module(f"mlx_lm.models.{config['model_type']}")
     model = architecture.Model(architecture.ModelArgs.from_dict(config))
 
     def packing(path: str, module: nn.Module) -> bool | dict[str, Any]:
-        if not hasattr(module, "to_quantized"):
+        if not hasattr(module, "to_quantized") or bits == 16:
             return False
+        if isinstance(bits, str):
+            return import_module("mlx_lm.convert").mixed_quant_predicate_builder(bits, model)(path, module)
         if config.get("expert_mode") and ".experts." in path:
             return {"group_size": 32, "bits": 4, "mode": config["expert_mode"]}
         return {"group_size": 64, "bits": 8 if path.endswith((".gate", "router", "expert_gate")) else bits}
 
     # These build lazy arrays, which are replaced below before anything evaluates them.
     nn.quantize(model, class_predicate=packing)
-    model.set_dtype(mx.bfloat16)
+    model.set_dtype(dtype)
     mx.random.seed(0)
     for module in model.modules():
         if "scales" in module:
             shape = (*module.scales.shape[:-1], module.scales.shape[-1] * module.group_size)
-            packed = random_packed(shape, module.group_size, module.bits, module.mode)
+            packed = random_packed(shape, module.group_size, module.bits, module.mode, dtype)
             module.update(dict(zip(("weight", "scales", "biases"), packed, strict=False)))
             mx.eval(packed)
-        elif "weight" in module and module.weight.ndim == 2:  # Some routers start as zeros.
-            module.weight = (mx.random.normal(module.weight.shape) / module.weight.shape[1] ** 0.5).astype(mx.bfloat16)
+        elif "weight" in module and module.weight.ndim > 1 and module.weight.shape[-1] > 4:
+            module.weight = (mx.random.normal(module.weight.shape) / module.weight.shape[-1] ** 0.5).astype(dtype)
+            mx.eval(module.weight)
     mx.eval(model.parameters())
     model.eval()
     return model
