@@ -16,6 +16,7 @@ from backend_cuda.runtime.probe import Gpu
 pytest.importorskip("cupy_backends", reason="compiling needs CuPy")
 
 SHARED_KB = {75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 120: 99, 121: 99}
+FATBIN = (0xBA55ED50).to_bytes(4, "little")
 GPUS = [Gpu(arch, 40, 1024 * size) for arch, size in SHARED_KB.items()]
 FORMATS = [Format("affine", group, bits, mx.bfloat16) for bits in (2, 3, 4, 5, 6, 8) for group in (32, 64, 128)]
 FORMATS += [Format(*each, mx.uint8) for each in (("mxfp4", 32, 4), ("mxfp8", 32, 8), ("nvfp4", 16, 4))]
@@ -58,7 +59,7 @@ def test_every_kernel_compiles(gpu):
         layout = Layout(problem, (), (), Selector((), 1), Selector((), 1))
         kernels.append(Product(layout, plan.choose(problem, gpu), gpu).kernel)
     assert {each.label for each in kernels} == {path.stem for path in compiler.KERNELS.glob("*.cu")}
-    assert all(each.image.code.startswith(b"\x7fELF") for each in kernels)
+    assert all(each.image.code.startswith(FATBIN) for each in kernels)
 
 
 @pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: f"sm_{gpu.arch}")

@@ -33,7 +33,7 @@ template <int USED, class Body> DEVICE void with_used_runs(int columns, Body bod
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
-    KERNEL(PRODUCT_INPUTS, const u32* order, const Words4* groups, OUT* out, PRODUCT_SCALARS, int routed) {
+    KERNEL(PRODUCT_INPUTS, OUT* out, PRODUCT_SCALARS, int routed) {
   PRODUCT_SELECTORS;
   Shared& shared = *reinterpret_cast<Shared*>(shared_bytes());
   u32 matrix, start, item = 0;

@@ -58,29 +58,32 @@ template <class F, class H, int K, int COLUMNS, int ROWS, int DEPTH, int STAGES,
     _Pragma("unroll 1") for (int i = 0; i < STAGES; ++i, advance(at)) request(rings[threadIdx.x / 32][i], at);
   }
 
-  // Reorder eight activations from 0 1 2 3 4 5 6 7 to 0 4 1 5 2 6 3 7.
-  static DEVICE Words4 paired_apart(const Words4& x) {
-    Words4 paired;
-    UNROLL for (int i = 0; i < 4; ++i) paired.at[i] = __byte_perm(x.at[i / 2], x.at[2 + i / 2], i % 2 ? 0x7632 : 0x5410);
-    return paired;
+  // Order eight activations as the codes are: 0 4 1 5 2 6 3 7, unless those pair NEIGHBOURS.
+  static DEVICE Words4 paired(const Words4& x) {
+    Words4 apart;
+    UNROLL for (int i = 0; i < 4; ++i) apart.at[i] = __byte_perm(x.at[i / 2], x.at[2 + i / 2], i % 2 ? 0x7632 : 0x5410);
+    return PAIRING == NEIGHBOURS ? x : apart;
   }
 
-  // x has `columns` rows, PITCH apart, which are PAIRED already or else in their own order.
-  template <int PITCH, bool PAIRED> DEVICE void multiply(Rings& rings, const H* x, u32 columns, Results* out) const {
+  // x has `columns` rows, PITCH apart, which are PAIRED already or else in their own order. Loading a
+  // slab's activations EARLY hides their latency, but takes many registers.
+  template <int PITCH, bool PAIRED, bool EARLY = true> DEVICE void multiply(Rings& rings, const H* x, u32 columns, Results* out) const {
     const u32 g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
     Place at(*this), ahead(*this);
     UNROLL for (int i = 0; i < STAGES; ++i) advance(ahead);
     float sums[Tile::TILES][RUNS][4] = {};
     _Pragma("unroll 1") for (u32 stage = 0; at.row < rows; stage = stage + 1 < STAGES ? stage + 1 : 0) {
-      Words4 b[RUNS][DEPTH / 32] = {};
-      UNROLL for (u32 j = 0; j < RUNS; ++j) {
+      const auto load = [&](u32 j, int chunk) {
         const H* from = x + (least(8 * j + g, columns - 1) * PITCH + at.k + 8 * t);
-        UNROLL for (int chunk = 0; chunk < DEPTH / 32; ++chunk) {
-          if (!Tile::RAGGED || at.k + 8 * t + 32 * chunk < K) b[j][chunk] = reinterpret_cast<const Words4*>(from)[4 * chunk];
-        }
+        return !Tile::RAGGED || at.k + 8 * t + 32 * chunk < K ? reinterpret_cast<const Words4*>(from)[4 * chunk] : Words4{};
+      };
+      Words4 b[RUNS][DEPTH / 32];
+      UNROLL for (u32 j = 0; j < RUNS * EARLY; ++j) {
+        UNROLL for (int chunk = 0; chunk < DEPTH / 32; ++chunk) b[j][chunk] = load(j, chunk);
       }
       const auto activations = [&](int j, int chunk) {
-        return PAIRED || PAIRING == NEIGHBOURS ? b[j][chunk] : paired_apart(b[j][chunk]);
+        const Words4 unit = EARLY ? b[j][chunk] : load(j, chunk);
+        return PAIRED ? unit : paired(unit);
       };
       auto& slab = rings[threadIdx.x / 32][stage];
       wait_for_oldest_copies<STAGES - 1>();

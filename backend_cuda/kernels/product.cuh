@@ -16,10 +16,11 @@ struct Selector {
   }
 };
 
-// Operands that a launch does not have point at x, and are not read.
-#define PRODUCT_INPUTS                                                                                  \
-  const X *x, const u32 *codes, const Format::Scale *scales, const Format::Scale *biases, const u32 *lhs, \
-      const u32 *rhs, const float *row_scales, const float *global_scales
+// MLX spends time on each input, so a launch has only the OPTIONAL_INPUTS that it needs. They hide these.
+constexpr const u32 *lhs = nullptr, *rhs = nullptr, *order = nullptr;
+constexpr const float *row_scales = nullptr, *global_scales = nullptr;
+constexpr const Words4* groups = nullptr;
+#define PRODUCT_INPUTS const X *x, const u32 *codes, const Format::Scale *scales, const Format::Scale *biases OPTIONAL_INPUTS
 #define PRODUCT_SCALARS \
   int items, int m, int n, int lhs_repeat, int lhs_count, int rhs_repeat, int rhs_count, int globally_scaled
 #define PRODUCT_SELECTORS                                        \

@@ -39,7 +39,7 @@ struct Units {
 };
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS)
-    KERNEL(PRODUCT_INPUTS, const u32* order, const Words4* groups, OUT* out, PRODUCT_SCALARS, int routed, int k) {
+    KERNEL(PRODUCT_INPUTS, OUT* out, PRODUCT_SCALARS, int routed, int k) {
   PRODUCT_SELECTORS;
   const Share<COLUMNS> share(left, right, order, groups, items, m, routed);
   const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4, first = 8 * (blockIdx.x * WARPS + threadIdx.x / 32);

@@ -7,7 +7,7 @@
 constexpr int TOKENS = COLUMNS, THREADS = 32 * WARPS;
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    KERNEL(PRODUCT_INPUTS, const u32* order, const Words4* groups, OUT* out, PRODUCT_SCALARS, int routed, int k) {
+    KERNEL(PRODUCT_INPUTS, OUT* out, PRODUCT_SCALARS, int routed, int k) {
   PRODUCT_SELECTORS;
   __shared__ float partial[THREADS / 32][TOKENS][64];
   const Share<TOKENS> share(left, right, order, groups, items, m, routed);

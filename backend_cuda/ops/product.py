@@ -58,29 +58,43 @@ class Product:
         if plan.kernel == "library":
             return self._by_library(x, w, scales, biases, stream)
         x, row_scales = split(x, plan.terms, self.gpu, stream) if plan.terms else (x, x)
-        lhs = x if layout.left.repeat else layout.left.table(lhs, layout.batch, stream)
-        rhs = x if layout.right.repeat and not plan.routed else layout.right.table(rhs, layout.batch, stream)
-        inputs = [x, w, scales, x if biases is None else biases, lhs, rhs, row_scales]
-        inputs.append(x if global_scale is None else global_scale)
-        if plan.kernel != "matvec":
-            inputs += self._route(rhs, stream) if plan.routed else (x, x)
-        return self._launch(inputs)[0]
+        optional = {"row_scales": row_scales, "global_scales": global_scale}
+        for name, side, indices in (("lhs", layout.left, lhs), ("rhs", layout.right, rhs)):
+            optional[name] = side.table(indices, layout.batch, stream) if name in self._optional else None
+        if plan.routed:
+            optional["order"], optional["groups"] = self._route(optional["rhs"], stream)
+        return self._launch([x, w, scales, scales if biases is None else biases, *map(optional.get, self._optional)])[0]
 
     def shortcut(self, like: Operands) -> Callable[..., mx.array] | None:
         """Return this product as a bare launch, if operands of these types and shapes need nothing done to them."""
         layout, problem = self.layout, self.layout.problem
         typed = {each.dtype for each in (like.scales, like.biases) if each is not None} == {problem.format.scale_dtype}
         is_table = like.rhs is not None and (like.rhs.itemsize, like.rhs.shape) == (4, layout.batch)
-        paired = layout.left.repeat and (layout.right.repeat or is_table)
-        plain = self.plan.kernel == "matvec" and not self.plan.terms and not self.scaled
-        if not (plain and typed and like.x.dtype == problem.x_dtype and paired):
+        gathers = list(self._optional) == ["rhs"] and is_table
+        plain = self.plan.kernel != "library" and (gathers or not self._optional)
+        if not (plain and typed and like.x.dtype == problem.x_dtype):
             return None
         launch = self._launch
 
         def run(x: mx.array, w: mx.array, scales: mx.array, biases: Any, _lhs: Any, rhs: Any, _scale: Any) -> mx.array:
-            return launch((x, w, scales, x if biases is None else biases, x, x if rhs is None else rhs, x, x))[0]
+            biases = scales if biases is None else biases
+            return launch((x, w, scales, biases, rhs) if gathers else (x, w, scales, biases))[0]
 
         return run
+
+    @cached_property
+    def _optional(self) -> dict[str, str]:
+        """Return the type of each input that the kernel takes after the weights."""
+        layout, plan = self.layout, self.plan
+        inputs = {
+            "lhs": not layout.left.repeat and "u32",
+            "rhs": (plan.routed or not layout.right.repeat) and "u32",
+            "row_scales": plan.terms and "float",
+            "global_scales": self.scaled and "float",
+            "order": plan.routed and "u32",
+            "groups": plan.routed and "Words4",
+        }
+        return {name: kind for name, kind in inputs.items() if isinstance(kind, str)}
 
     @cached_property
     def _row_blocks(self) -> int:
@@ -105,6 +119,7 @@ class Product:
             plan.kernel,
             self.gpu,
             FORMAT=problem.format,
+            OPTIONAL_INPUTS="".join(f", const {kind}* {name}" for name, kind in self._optional.items()),
             X=x_dtype,
             OUT=problem.out_dtype,
             TERMS=plan.terms,

@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 
 from backend_cuda.runtime import cache as disk
+from backend_cuda.runtime import fatbin
 
 KERNELS = Path(__file__).parent.parent / "kernels"
 _INCLUDE = re.compile(r'^#include "([\w/]+\.cuh?)"$', re.MULTILINE)
@@ -18,7 +19,7 @@ class CompileError(RuntimeError):
 
 @dataclass(frozen=True)
 class Image:
-    """A cubin or PTX text, and the name of the kernel in it."""
+    """A compressed cubin or PTX text, and the name of the kernel in it."""
 
     entry: str
     code: bytes
@@ -50,7 +51,7 @@ def build(label: str, source: str, arch: int, *, ptx: bool = False) -> Image:
     text = expand(source)
     machine = f"compute_{known}" if ptx else "sm_90a" if known == 90 else f"sm_{known}"  # 90a adds the wide MMA.
     options = ["--std=c++17", "-default-device", f"--gpu-architecture={machine}"]
-    digest = hashlib.sha256(repr((text, options, nvrtc.getVersion())).encode()).hexdigest()
+    digest = hashlib.sha256(repr((text, options, nvrtc.getVersion(), "fatbin")).encode()).hexdigest()
     # Before 0.32.1, MLX takes two kernels of one name to be the same code.
     entry = re.sub(r"\W", "_", label, flags=re.ASCII)[:60] + "_" + digest[:24]
 
@@ -59,7 +60,8 @@ def build(label: str, source: str, arch: int, *, ptx: bool = False) -> Image:
         try:
             nvrtc.compileProgram(program, [*options, f"-DKERNEL={entry}"])
             # CuPy drops the last byte of either, which is a zero.
-            return bytes((nvrtc.getPTX if ptx else nvrtc.getCUBIN)(program)) + b"\0"
+            code = bytes((nvrtc.getPTX if ptx else nvrtc.getCUBIN)(program)) + b"\0"
+            return code if ptx else fatbin.compress(code, machine.removeprefix("sm_"))
         except nvrtc.NVRTCError:
             raise CompileError(f"[{label}] {nvrtc.getProgramLog(program)}") from None
         finally:

@@ -25,11 +25,27 @@ template <class Share> struct Product {
     if (threadIdx.x == 0) own.codes = codes, own.scales = scales, own.biases = biases, own.rows = rows, own.log2_ways = log2_ways;
   }
 
+  // Copy activations to shared memory, and pair them as the codes are. Lane c has the `row` of x for column c, if any.
+  template <int PITCH> static __device__ __noinline__ void stage(u32 to, u64 address, int row) {
+    constexpr u32 UNITS = Share::WIDTH / 8, BATCH = least(ceil_div(Share::ALL_COLUMNS * UNITS, u32(THREADS)), 8u);
+    const u32 used = warp_reduce<32>(u32(row >= 0), Sum{}) * UNITS;
+    _Pragma("unroll 1") for (u32 first = threadIdx.x; first - threadIdx.x < used; first += BATCH * THREADS) {
+      Words4 units[BATCH] = {};
+      UNROLL for (u32 i = 0, at = first; i < BATCH; ++i, at += THREADS) {
+        const u32 source = __shfl_sync(ALL_LANES, row, at / UNITS % 32) * UNITS + at % UNITS;
+        if (at < used) units[i] = global_pointer<const Words4>(address)[source];
+      }
+      UNROLL for (u32 i = 0, at = first; i < BATCH; ++i, at += THREADS) {
+        if (at < used) local<Words4>(to)[at / UNITS * (PITCH / 8) + at % UNITS] = Share::paired(units[i]);
+      }
+    }
+  }
+
   // x is at `address`: if STAGED, in shared memory and paired as the codes are, else in global memory.
   template <int PITCH, bool STAGED> static __device__ __noinline__ void multiply(u32 at, u64 address, u32 sums) {
     Product& own = *local<Product>(at);
     const H* x = STAGED ? local<const H>(address) : global_pointer<const H>(address);
     const Share share{weights(own.codes, own.scales, own.biases), own.rows, own.log2_ways};
-    share.template multiply<PITCH, STAGED>(own.rings, x, Share::ALL_COLUMNS, local<typename Share::Results>(sums));
+    share.template multiply<PITCH, STAGED, (Share::RUNS < 4)>(own.rings, x, Share::ALL_COLUMNS, local<typename Share::Results>(sums));
   }
 };

@@ -41,40 +41,51 @@ def write(body: Body, values: Values, root: Node, blocks: int, shared_bytes: int
     def member(number: Index) -> str:
         return values.at(matrices, (item, number + 1))
 
-    is_staged = not grouped and columns * k * x.dtype.size <= STAGED_BYTES
+    stored, rings_bytes = x, WARPS * planner.slab_bytes(format, plan.rows, plan.depth)
+    while stored.op == "reshape" and not body.schedule.is_read(stored, body.phase):
+        [stored] = stored.inputs
+    is_stored, room = body.schedule.is_read(stored, body.phase), shared_bytes - body.shared_bytes - _SPARE_BYTES
+    is_staged = 2 * columns * k <= max(STAGED_BYTES, room - planner.MOST_STAGES * rings_bytes - 256 * columns)
     pitch, staging = ceil_div(k, 64) * 64 + 32 if is_staged else k, []  # Two columns then lie in different banks.
-    if is_staged:
-        staged = body.reserve(2 * columns * pitch)
+    staged = body.reserve(2 * columns * pitch * is_staged)
+    if not is_stored:
         with body.step() as step, body.loop((columns, k), width_for(columns * k, k)) as places:
             order = _paired_apart if pairing != "NEIGHBOURS" else lambda at: at
             activations = [values.at(x, (item, column, order(at))) for column, at in places]
             body.store(f"local<{half}>({staged})", half, flatten(places[0], (columns, pitch)), activations)
         staging.append(step)
-    while not (is_staged or body.schedule.is_read(x, body.phase)):
-        [x] = x.inputs
 
     with body.step(inline=True) as start:
         addresses = ", ".join(values.address(each) for each in (*packed, packed[-1], packed[-1])[:3])
         matrix = values.at(matrices, (item, ZERO) if grouped else (item,))
-        if grouped:  # Each lane points at its own column. Those past the group's last repeat its first.
-            lane_token, term = divmod(variable("(threadIdx.x % 32 / 4)", columns), terms)
-            leader, own = member(ZERO), member(lane_token)
-            body.emit(f"if ({leader} == {items}u) return;")
-            item_row = variable(body.let("u32", f"{own} < {items}u ? {own} : {leader}"), items) * terms + term
+        # A lane knows the row of x for one column: to copy it, or else to read it at each turn.
+        lane = variable("(threadIdx.x % 32)" if is_staged else "(threadIdx.x % 32 / 4)", 32)
+        if grouped:
+            token, term = divmod(divmod(lane, columns)[1], terms)
+            body.emit(f"if ({member(ZERO)} == {items}u) return;")
+            missing = "-1" if is_staged else f"{member(ZERO)} * {terms}"
+            exists = f"{lane} < {columns} && {member(token)} < {items}"
+            x_row = body.let("int", f"{exists} ? {member(token)} * {terms} + {term} : {missing}")
+        else:
+            x_row = f"({lane} < {columns} ? {item * columns + lane} : -1)" if is_staged else f"{item * columns}"
         room = shared_bytes - body.shared_bytes - _SPARE_BYTES
         stages = planner.with_stages(replace(plan, tiles=0), format, room).stages
         sizes = f"{k}, {columns}, {plan.rows}, {plan.depth}, {stages}"
         kind = f"Product<Matvec<{format}, {half}, {sizes}, {pairing}, {n % plan.rows == 0:d}>>"
-        own_bytes = WARPS * stages * planner.slab_bytes(format, plan.rows, plan.depth) + 128
+        own_bytes = stages * rings_bytes + 128
         shared = body.reserve(own_bytes, 128)
         body.emit(
             f"static_assert(sizeof({kind}) == {own_bytes});",
             f"{kind}::start({shared}, {addresses}, {matrix} * {n} + {first}, "
             f"least({n} - int({first}), {plan.block_rows}), {plan.ways.bit_length() - 1});",
         )
+    if is_stored and is_staged:
+        with body.step(*[start] * grouped, inline=True) as step:
+            body.emit(f"{kind}::stage<{pitch}>({staged}, {values.address(stored)}, {x_row});")
+        staging.append(step)
     with body.step(start, *staging, inline=True) as product:
-        source = staged if is_staged else f"{values.address(x)} + {(item_row if grouped else item * columns) * (2 * k)}"
-        body.emit(f"{kind}::multiply<{0 if grouped else pitch}, {int(is_staged)}>({shared}, {source}, {sums});")
+        source = staged if is_staged else f"{values.address(stored)} + {x_row} * {2 * k}u"
+        body.emit(f"{kind}::multiply<{pitch * (is_staged or not grouped)}, {is_staged:d}>({shared}, {source}, {sums});")
 
     with body.step(product), body.loop((tokens, plan.block_rows)) as [(token, row)]:
         place = (variable(member(token), items + 1), ZERO, first + row) if grouped else (item, token, first + row)

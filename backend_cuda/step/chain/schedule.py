@@ -118,7 +118,7 @@ class Schedule:
         if node.op == "reduce":
             return size(node.inputs[0]) > (_SMALL if reduced_length(node) else 4096)
         if node.op == "argsort":
-            return node.shape[-1] > 512
+            return node.shape[-1] > 512 or size(node) // node.shape[-1] >= 32
         if node.op == "concatenate":
             return len(node.inputs) > 4 and size(node) <= _SMALL
         if node.op in ("dequantize", "take") and not self.time[node] and self._varies[node] and size(node) <= _SMALL:

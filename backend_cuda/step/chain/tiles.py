@@ -17,6 +17,8 @@ from backend_cuda.step.chain.schedule import reduced_length
 from backend_cuda.step.graph import Node, Unsupported
 from backend_cuda.step.spelling import held, held_size
 
+HALVED = 16
+
 
 class Box(NamedTuple):
     origin: Place
@@ -60,7 +62,7 @@ def lanes_for(node: Node) -> tuple[int, int]:
     Only the node decides, so that every phase adds in the same order.
     """
     length, rows = reduced_length(node), prod(node.shape)
-    most = 32 if rows > 512 or length <= 512 else THREADS
+    most = 32 if rows > 512 or length <= 512 else THREADS // (1 + (node.op == "matmul" and rows == HALVED))
     width = gcd(
         length, 8 if node.op == "matmul" and rows > 512 else min(1 << (ceil_div(length, most) - 1).bit_length(), 8)
     )
