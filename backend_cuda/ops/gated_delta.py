@@ -11,6 +11,7 @@ from backend_cuda.ops.formats import cast, require_float
 from backend_cuda.runtime import device
 from backend_cuda.runtime.counters import count
 from backend_cuda.runtime.launch import Kernel, ceil_div, kernel
+from backend_cuda.runtime.tracing import transforming
 
 WIDEST_KEY, WIDEST_GRADIENT_KEY = 512, 256
 """The most that the kernels' registers hold. Wider heads take the plain loop, on the GPU."""
@@ -42,7 +43,7 @@ def gated_delta(
     if not v.size:
         return v.astype(q.dtype), state
     if device.target() and dk <= WIDEST_KEY:
-        return tuple(_launch(q, k, v, g, beta, state, mask))
+        return tuple((_launch if transforming() else _forward)(q, k, v, g, beta, state, mask))
     count("reference", "gated_delta")
     return reference(q, k, v, g, beta, state, mask)
 
@@ -87,7 +88,11 @@ def _kernel(name: str, operands: Sequence[Any], **parameters: int) -> Kernel:
 
 @mx.custom_function
 def _launch(*operands: Any) -> list[mx.array]:
-    q, k, v, g, beta, state, mask = *map(mx.stop_gradient, operands[:6]), operands[6]
+    return _forward(*map(mx.stop_gradient, operands[:6]), operands[6])
+
+
+def _forward(*operands: Any) -> list[mx.array]:
+    q, k, v, g, beta, state, mask = operands
     (batch, tokens, key_heads, _), (heads, dv) = q.shape, v.shape[2:]
     return _kernel("gated_delta", operands)(
         [q, k, v, g, beta, state, beta if mask is None else mask],

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
@@ -23,8 +23,14 @@ from backend_cuda.runtime.tracing import transforming
 Whole = tuple[int, int] | None
 """The items and matrices of a product that is made in pieces. They all take its plan, and so give the same bits."""
 
+
+class _Prepared(NamedTuple):
+    plain: Callable[..., mx.array]
+    derivable: Callable[..., mx.array]
+
+
 _CACHE_LIMIT = 4096  # A growing quantized KV cache has new shapes at every token.
-_functions: dict[tuple[Any, ...], Callable[..., mx.array]] = {}
+_prepared: dict[tuple[Any, ...], _Prepared] = {}
 
 
 def quantized_matmul(
@@ -89,19 +95,28 @@ def multiply(
     gpu = device.target(stream)
     if gpu is None and device.is_stock(stream):
         return _stock(Operands(*operands), options, stream, hint)
+    x, w, scales, biases, lhs, rhs, global_scale = operands
     try:
-        signature = [each if each is None else (each.shape, each.dtype) for each in operands]
+        key = (
+            x.shape, x.dtype, w.shape, w.dtype, scales.shape, scales.dtype,
+            biases is None or (biases.shape, biases.dtype),
+            lhs is None or (lhs.shape, lhs.dtype),
+            rhs is None or (rhs.shape, rhs.dtype),
+            global_scale is None or (global_scale.shape, global_scale.dtype),
+            options, id(gpu), stream and repr(stream), planned_for,
+        )  # fmt: skip
     except AttributeError:
         return _stock(Operands(*operands), options, stream, hint)  # Not arrays: MLX raises its TypeError.
-    key = (*signature, options, gpu, stream and repr(stream), planned_for)
-    function = _functions.get(key)
-    if function is None:
-        if len(_functions) >= _CACHE_LIMIT:
-            _functions.clear()
-        function = _functions[key] = _prepare(Operands(*operands), options, gpu, stream, planned_for)
-    fixed_shapes.nodes += 1
-    pacing.reached(operands[0])
-    return function(*operands)
+    prepared = _prepared.get(key)
+    if prepared is None:
+        if len(_prepared) >= _CACHE_LIMIT:
+            _prepared.clear()
+        prepared = _prepared[key] = _prepare(Operands(*operands), options, gpu, stream, planned_for)
+    if transforming():
+        fixed_shapes.nodes += 1
+        return prepared.derivable(*operands)
+    pacing.reached(x)
+    return prepared.plain(*operands)
 
 
 def _stock(operands: Operands, options: tuple[Any, ...], stream: Stream, hint: bool = False) -> mx.array:
@@ -112,7 +127,7 @@ def _stock(operands: Operands, options: tuple[Any, ...], stream: Stream, hint: b
 
 def _prepare(
     operands: Operands, options: tuple[Any, ...], gpu: Gpu | None, stream: Stream, whole: Whole = None
-) -> Callable[..., mx.array]:
+) -> _Prepared:
     x, w, scales, biases, lhs, rhs, global_scale = operands
     op = "quantized_matmul" if lhs is None and rhs is None else "gather_qmm"
     if min(x.ndim, w.ndim - 1, scales.ndim - 1) < 1:
@@ -131,7 +146,7 @@ def _prepare(
     layout = lay_out(format_of(op, w, scales, biases, *packing), x, w, out, transpose, lhs is not None, rhs is not None)
     shape, dtype = out.shape, out.dtype
     if not (out.size and layout.problem.k):
-        return lambda *_: mx.zeros(shape, dtype, stream=stream)
+        return _Prepared(*[lambda *_: mx.zeros(shape, dtype, stream=stream)] * 2)
     if not (layout.left.count and layout.right.count):
         raise ValueError(f"[{op}] Cannot gather from an empty stack: x has shape {x.shape} and w {w.shape}.")
     problem = replace(layout.problem, items=whole[0], matrices=whole[1]) if whole else layout.problem
@@ -142,8 +157,7 @@ def _prepare(
         return run(Operands(*arguments))
 
     derivable = differentiable(forward, partial(_vjp, layout, stream), partial(_jvp, layout, stream))
-    plain = (isinstance(run, Product) and run.shortcut(operands)) or forward
-    return lambda *arguments: (derivable if transforming() else plain)(*arguments)
+    return _Prepared((isinstance(run, Product) and run.shortcut(operands)) or forward, derivable)
 
 
 def _clamped(layout: Layout, lhs: mx.array | None, rhs: mx.array | None) -> list[mx.array]:

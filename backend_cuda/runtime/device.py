@@ -14,6 +14,7 @@ Stream = Any
 """Whatever MLX takes as ``stream``: a stream, a device, a device type or ``None``."""
 
 _TURING_SHARED = 64 * 1024
+_last = [(mx.Device(mx.cpu), repr(mx.Device(mx.cpu)))]
 
 
 def target(stream: Stream = None) -> Gpu | None:
@@ -21,7 +22,11 @@ def target(stream: Stream = None) -> Gpu | None:
     if backend.active != "cuda":
         return None
     if stream is None:
-        return _describe(repr(mx.default_device()))
+        default, (last, name) = mx.default_device(), _last[0]
+        if default == last:  # Making its name takes longer than building a node.
+            return _describe(name)
+        _last[0] = default, repr(default)
+        return _describe(repr(default))
     device = getattr(stream, "device", stream)
     return _describe(repr(mx.Device(device) if isinstance(device, mx.DeviceType) else device))
 

@@ -75,7 +75,9 @@ class Kernel:
         MLX copies a kernel's image into each new node. So if the launch is ``repeated``, ``mx.compile`` keeps one node.
         """
         node, key = self._node(*arguments, **options), (self, arguments, *options.items())  # type: ignore[arg-type]
-        if repeated and key not in _kept and len(_kept) < MOST_KEPT:
+        if not repeated:
+            return partial(self._launch, node)
+        if key not in _kept and len(_kept) < MOST_KEPT:
             _kept.setdefault(key, stock.compile(node))
         return partial(self._launch, _kept.get(key, node))
 

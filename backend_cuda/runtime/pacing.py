@@ -9,7 +9,6 @@ from weakref import WeakSet
 import mlx.core as mx
 
 from backend_cuda.runtime import device
-from backend_cuda.runtime.tracing import transforming
 
 SHORTEST_PROMPT = 256
 _PRODUCTS = 12  # Between one submission and the next: about a layer.
@@ -41,11 +40,11 @@ def paced(tokens: int, caches: Any) -> Iterator[None]:
 
 
 def reached(x: mx.array) -> None:
-    """Note that a product is about to read ``x``."""
+    """Note that a product outside any transformation is about to read ``x``."""
     if (submitted := _pace.submitted) is None:
         return
     _pace.products += 1
-    if (crowding or _pace.products % _PRODUCTS == 1) and not transforming():
+    if crowding or _pace.products % _PRODUCTS == 1:
         mx.async_eval(x, *_new_states())
         submitted.append(x)
         if len(submitted) > (1 if crowding else 2):  # Queued work keeps its buffers.

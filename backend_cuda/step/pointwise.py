@@ -4,7 +4,7 @@ MLX takes seconds to compile each, which would be most of the wait for a first t
 """
 
 from collections.abc import Callable, Sequence
-from functools import cache, lru_cache, wraps
+from functools import cache, wraps
 from math import gcd, prod
 from typing import Any
 
@@ -21,7 +21,7 @@ from backend_cuda.step.graph import Node, Unsupported, walk
 
 _LIBRARIES = ("mlx.nn.", "mlx_lm.models.")
 _CONSTANTS = (bool, int, float, type(None))
-_THREADS = 256
+_THREADS, _MOST_SHAPES = 256, 256
 
 
 def compile(fun: Callable[..., Any], inputs: Any = None, outputs: Any = None, shapeless: bool = False) -> Any:
@@ -30,25 +30,34 @@ def compile(fun: Callable[..., Any], inputs: Any = None, outputs: Any = None, sh
     if not (shapeless and inputs is outputs is None and getattr(fun, "__module__", "").startswith(_LIBRARIES)):
         return by_mlx
     graphs: dict[Any, Node | None] = {}
+    launches: dict[Any, tuple[Launch | None, list[int]]] = {}
+
+    def prepare(args: Sequence[Any], kwargs: dict[str, Any], gpu: Gpu) -> tuple[Launch | None, list[int]]:
+        """Return the launch, if there can be one, and which of the arguments it takes."""
+        values = (*args, *kwargs.values())
+        places = [i for i, each in enumerate(values) if type(each) is mx.array]
+        key = (*kwargs, *((x.dtype, *(n == 1 for n in x.shape)) if type(x) is mx.array else repr(x) for x in values))
+        if key not in graphs:
+            graphs[key] = _trace(fun, args, kwargs, [values[i] for i in places])
+        if (graph := graphs[key]) is None:
+            return None, []
+        places = [places[slot] for slot in _slots(graph)]
+        return _plan(graph, gpu, [values[i].shape for i in places]), places
 
     @wraps(fun)
     def compiled(*args: Any, **kwargs: Any) -> Any:
         values, gpu = (*args, *kwargs.values()), device.target()
-        arrays = [each for each in values if not isinstance(each, _CONSTANTS)]
-        if not gpu or any(type(each) is not mx.array for each in arrays) or transforming():
+        kinds = [(x.shape, x.dtype) if type(x) is mx.array else type(x) in _CONSTANTS and repr(x) for x in values]
+        if not gpu or False in kinds or transforming():
             return by_mlx(*args, **kwargs)
-        key = (*kwargs, *((x.dtype, _ones(x.shape)) if type(x) is mx.array else repr(x) for x in values))
-        if key not in graphs:
-            graphs[key] = _trace(fun, args, kwargs, arrays)
-        out = (graph := graphs[key]) and _launch(graph, arrays, gpu)
-        return by_mlx(*args, **kwargs) if out is None else out
+        if (found := launches.get(key := (gpu, *kwargs, *kinds))) is None:
+            if len(launches) >= _MOST_SHAPES:
+                launches.clear()
+            found = launches[key] = prepare(args, kwargs, gpu)
+        launch, places = found
+        return launch([values[i] for i in places])[0] if launch else by_mlx(*args, **kwargs)
 
     return compiled
-
-
-@lru_cache(1024)
-def _ones(shape: Shape) -> tuple[bool, ...]:
-    return tuple(n == 1 for n in shape)
 
 
 def _trace(fun: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], arrays: list[mx.array]) -> Node | None:
@@ -75,19 +84,11 @@ def _trace(fun: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any],
     return graph if fits and graph.shape == mx.broadcast_shapes(*(arrays[slot].shape for slot in slots)) else None
 
 
-@cache
 def _slots(graph: Node) -> list[int]:
     return [node.attrs["slot"] for node in walk([graph]) if node.op == "input"]
 
 
-def _launch(graph: Node, arrays: list[mx.array], gpu: Gpu) -> mx.array | None:
-    arrays = [arrays[slot] for slot in _slots(graph)]
-    launch = _plan(graph, gpu, *[x.shape for x in arrays])
-    return launch(arrays)[0] if launch else None
-
-
-@lru_cache(1024)
-def _plan(graph: Node, gpu: Gpu, *shapes: Shape) -> Launch | None:
+def _plan(graph: Node, gpu: Gpu, shapes: Sequence[Shape]) -> Launch | None:
     shape = mx.broadcast_shapes(*shapes)
     size, selectors = prod(shape), [select(each, shape, False) for each in shapes]
     if not (0 < size < 2**31 and all(each.repeat for each in selectors)):

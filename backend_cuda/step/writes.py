@@ -5,6 +5,6 @@ intact: dict[int, set[int]] = {}
 
 
 def written(array: object) -> None:
-    for key, ids in list(intact.items()):
+    for key, ids in list(intact.items()) if intact else ():
         if id(array) in ids:
             intact.pop(key, None)

@@ -61,12 +61,17 @@ def _reporting_access(original: Callable[..., Any]) -> Callable[..., Any]:
 
     hook.on_deactivate(release_all)
 
-    def method(self: Any, name: str, *args: Any) -> Any:
-        if id(self) in watched:
-            touch(self, name, setting=bool(args))
-        return original(self, name, *args)
+    def get(self: Any, name: str) -> Any:
+        if watched and id(self) in watched:
+            touch(self, name, setting=False)
+        return original(self, name)
 
-    return method
+    def put(self: Any, name: str, value: Any) -> None:
+        if watched and id(self) in watched:
+            touch(self, name, setting=True)
+        original(self, name, value)
+
+    return put if original.__name__ == "__setattr__" else get
 
 
 PATCHES = [
