@@ -53,6 +53,8 @@ def test_every_kernel_compiles(gpu):
         kernel("gated_mxfp8", gpu, X=dtype, ACTIVATION=turn % 3, THREADS=256, STEPS=2, RESULTS=str(1 + turn % 2))
     )
     half = mx.float16 if gpu.arch < 80 else mx.bfloat16
+    flags = {"CAUSAL": turn % 2 == 0, "MASKED": turn % 2 == 1, "SINKS": True, "MASK": mx.bool_}
+    kernels.append(kernel("attention", gpu, H=half, DK=96, DV=64, KEYS=32, **flags))
     packing = replace(format, scale_dtype=half) if format.mode == "affine" else format
     backward = plan.Problem(packing, half, half, False, 1, 2048, 512, 16384, 64, gathered=True)
     for problem in [*list(problems(format, dtype))[:3], backward]:

@@ -70,20 +70,26 @@ template <int BITS_, int GROUP_> struct Minifloat {
 
   static DEVICE float scale(Scale stored) {
     if constexpr (GROUP == 16) return f16_to_float(Minifloat<8, 32>::widen<f16>(stored));
-    return __uint_as_float(stored ? u32(stored) << 23 : 1u << 22);
+    return __uint_as_float(most(u32(stored) << 23, 1u << 22));
   }
 
   template <class H, Pairing PAIRING = NEIGHBOURS> static DEVICE void codes(u64 unit, u32 (&pairs)[4]) {
-    UNROLL for (int i = 0; i < 4; ++i) pairs[i] = widen<H>(spread<BITS, PAIRING>(unit, i));
+    UNROLL for (int i = 0; i < 4; ++i) {
+      if (BITS == 4 && same<H, bf16> && PAIRING == APART && i % 2) {  // This pair needs no shift of its own.
+        pairs[i] = widen<H, BITS == 4 ? 4 : 0>(spread<BITS, PAIRING>(unit, i - 1));
+      } else {
+        pairs[i] = widen<H>(spread<BITS, PAIRING>(unit, i));
+      }
+    }
   }
 
   // Line the fields up with H's, then correct the exponent's bias by a product, which also serves subnormals.
-  template <class H> static DEVICE u32 widen(u32 both) {
+  template <class H, int FROM = 0> static DEVICE u32 widen(u32 both) {
     constexpr int MANTISSA = BITS == 4 ? 1 : 3, BIAS = BITS == 4 ? 1 : 7, SHIFT = H::MANTISSA - MANTISSA;
     constexpr u32 MAGNITUDE = twice((1 << (BITS - 1)) - 1);
     u32 wide = and_or(both << SHIFT, MAGNITUDE << SHIFT, (both << (16 - BITS)) & PAIR_SIGNS);
     if constexpr (BITS == 4 && same<H, bf16>) {  // One product makes both shifts, as their results do not overlap.
-      wide = (both & twice(15)) * (1 << SHIFT | 1 << 12) & (MAGNITUDE << SHIFT | PAIR_SIGNS);
+      wide = (both & twice(15 << FROM)) * ((1 << SHIFT | 1 << 12) >> FROM) & (MAGNITUDE << SHIFT | PAIR_SIGNS);
     }
     if constexpr (BITS == 8) wide |= (((both & MAGNITUDE) + twice(1)) & twice(0x80)) * 0xff;  // 0x7f is NaN.
     return pair_multiply<H>(wide, pair_of_power<H>(H::BIAS - BIAS));

@@ -75,7 +75,8 @@ template <class F, class H, int K, int COLUMNS, int ROWS, int DEPTH, int STAGES,
     _Pragma("unroll 1") for (u32 stage = 0; at.row < rows; stage = stage + 1 < STAGES ? stage + 1 : 0) {
       const auto load = [&](u32 j, int chunk) {
         const H* from = x + (least(8 * j + g, columns - 1) * PITCH + at.k + 8 * t);
-        return !Tile::RAGGED || at.k + 8 * t + 32 * chunk < K ? reinterpret_cast<const Words4*>(from)[4 * chunk] : Words4{};
+        const bool inside = !Tile::RAGGED || at.k + DEPTH <= K || 32 * chunk + (K % 32 ? 8 * t : 0) < K % DEPTH;
+        return inside ? reinterpret_cast<const Words4*>(from)[4 * chunk] : Words4{};
       };
       Words4 b[RUNS][DEPTH / 32];
       UNROLL for (u32 j = 0; j < RUNS * EARLY; ++j) {
@@ -88,7 +89,7 @@ template <class F, class H, int K, int COLUMNS, int ROWS, int DEPTH, int STAGES,
       auto& slab = rings[threadIdx.x / 32][stage];
       wait_for_oldest_copies<STAGES - 1>();
       Copy::settle(slab, w, at.k);
-      Tile::template multiply<RUNS>(slab, activations, sums);
+      Tile::template multiply<RUNS>(slab, activations, sums, at.k + DEPTH > K);
       __syncwarp();
       request(slab, ahead);
       const int row = at.row;

@@ -4,6 +4,7 @@ from typing import Any
 
 import mlx.core as mx
 
+attention = mx.fast.scaled_dot_product_attention
 compile = mx.compile
 conv1d = mx.conv1d
 dequantize = mx.dequantize

@@ -77,6 +77,7 @@ PATCHES = [
     Patch("mlx.core", "array.__getitem__", replacement("backend_cuda.ops.indexing:getitem")),
     Patch("mlx.core", "take_along_axis", replacement("backend_cuda.ops.indexing:take_along_axis")),
     Patch("mlx.core", "fast.rope", replacement("backend_cuda.ops.rope:rope")),
+    Patch("mlx.core", "fast.scaled_dot_product_attention", replacement("backend_cuda.ops.attention:attention")),
     Patch("mlx.core", "fast.gated_delta_update", _gated_delta_update, optional=True),
     Patch("mlx.core", "compile", replacement("backend_cuda.step.pointwise:compile")),
     Patch("mlx.core", "conv1d", replacement("backend_cuda.ops.depthwise:conv1d")),

@@ -13,7 +13,7 @@ from backend_cuda.step.chain.tiles import width_for
 from backend_cuda.step.chain.values import Values
 from backend_cuda.step.graph import Node
 
-GROUP_WAVES = 2
+GROUP_WAVES = 4
 """Only the step knows how many groups it has. Smaller blocks let the GPU even the work out."""
 
 _SPARE_BYTES = 4096  # Of shared memory, for a block's arguments and the epilogue.

@@ -20,7 +20,7 @@ from backend_cuda.step.graph import Node
 
 MOST_COLUMNS = 32
 GROUP_COLUMNS = 8
-WORTH_GROUPING = 12_000_000
+WORTH_GROUPING = 50_000_000
 """Weights that grouping must be expected to leave unread, to repay the phases that it adds."""
 
 _GROUPED_ITEMS = range(16, 1025)

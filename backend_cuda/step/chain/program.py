@@ -23,7 +23,6 @@ LINE = 128
 """Buffers and counters start on their own cache lines, so that no line is read before it is complete."""
 
 _MOST_PARAMETERS = 500  # Of 8 bytes, in the 4 KB that every driver allows.
-BESIDE = 0.25
 _SLOT = 52  # The first bit of an entry's slot.
 _HEADERS = "chain/elements chain/matvec chain/groups chain/lane_attention chain/tensor_attention delta_rule experts"
 
@@ -83,11 +82,9 @@ class Program:
         for phase in self.schedule.phases:
             together[phase.time] += weight_bytes(phase)
         written: dict[Any, tuple[int, int, list[tuple[str, Any]]]] = {}
-        shared_bytes, resident = 0, phases.RESIDENT * gpu.processors
-        beside: defaultdict[int, int] = defaultdict(int)  # Blocks of small products, which large ones leave room for.
+        shared_bytes = 0
         for phase in self.schedule.phases:
-            room = resident - min(beside[phase.time], int(resident * BESIDE))
-            share = room * weight_bytes(phase) // max(together[phase.time], 1)
+            share = phases.RESIDENT * gpu.processors * weight_bytes(phase) // max(together[phase.time], 1)
             nodes, shape = self._signature(phase)
             if (shape, share) not in written:
                 body = Body(self.schedule, phase)
@@ -99,7 +96,6 @@ class Program:
             number, blocks, pattern = written[shape, share]
             arguments = [(kind, nodes[x[0]] if isinstance(x, list) else x) for kind, x in pattern]
             self.placed.append(Placed(phase, number, blocks, arguments))
-            beside[phase.time] += blocks * (phase.root.op == "matmul")
         return shared_bytes
 
     def _signature(self, phase: Phase) -> tuple[list[Node], tuple[Any, ...]]:

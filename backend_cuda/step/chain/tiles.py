@@ -17,8 +17,6 @@ from backend_cuda.step.chain.schedule import reduced_length
 from backend_cuda.step.graph import Node, Unsupported
 from backend_cuda.step.spelling import held, held_size
 
-HALVED = 16
-
 
 class Box(NamedTuple):
     origin: Place
@@ -62,7 +60,9 @@ def lanes_for(node: Node) -> tuple[int, int]:
     Only the node decides, so that every phase adds in the same order.
     """
     length, rows = reduced_length(node), prod(node.shape)
-    most = 32 if rows > 512 or length <= 512 else THREADS // (1 + (node.op == "matmul" and rows == HALVED))
+    most = 32 if rows > 512 or length <= 512 else THREADS
+    if node.op == "matmul" and rows == 16:  # LoRA's first factor then fits in the blocks that its product leaves free.
+        most = min(most, THREADS // 2)
     width = gcd(
         length, 8 if node.op == "matmul" and rows > 512 else min(1 << (ceil_div(length, most) - 1).bit_length(), 8)
     )

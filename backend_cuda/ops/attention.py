@@ -1,0 +1,74 @@
+"""``mx.fast.scaled_dot_product_attention`` for prompts.
+
+cuDNN takes tens of milliseconds to plan each new shape, and nearly every prompt has one. For heads wider than 128, and
+on sm_75, stock MLX holds every score in memory.
+"""
+
+from math import prod
+from typing import Any
+
+import mlx.core as mx
+
+from backend_cuda.ops.formats import FLOATS, cast
+from backend_cuda.ops.numbers import on_device
+from backend_cuda.ops.plan import tensor_terms
+from backend_cuda.runtime import device, stock
+from backend_cuda.runtime.launch import ceil_div, kernel
+from backend_cuda.runtime.probe import Gpu
+from backend_cuda.runtime.tracing import transforming
+
+WHOLE_CHUNKS = 512
+"""Lengths that are multiples of this recur, as mlx-lm cuts long prompts. cuDNN's faster kernel then repays its plan."""
+MOST_WORK = 2 * 10**11
+"""So it does, within one prompt, from this many multiplications."""
+
+_WIDEST = 256
+
+
+def attention(q: mx.array, k: mx.array, v: mx.array, **options: Any) -> mx.array:
+    """Attend as ``mx.fast.scaled_dot_product_attention`` does."""
+    out = stock.attention(q, k, v, **options)  # Unevaluated, it checks the arguments.
+    if q.shape[2] < 2 or options.get("stream") is not None or not (gpu := device.target()) or transforming():
+        return out
+    mask, sinks = options.get("mask"), options.get("sinks")
+    causal, mask = (mask == "causal", None) if isinstance(mask, str) else (False, mask)
+    if (
+        out.dtype != q.dtype
+        or not _fits(q, k, v, causal, mask, gpu)
+        or _suits_cudnn(q, v, causal or mask is not None, gpu)
+    ):
+        return out
+    (batch, heads, queries, dk), (_, key_heads, keys, dv) = q.shape, v.shape
+    mask = mask if mask is None or mask.dtype == mx.bool_ else mask.astype(q.dtype)
+    shape = (1, 1, 1, 1, *(() if mask is None else mask.shape))[-4:]
+    strides = [prod(shape[axis + 1 :]) * (shape[axis] > 1) for axis in range(3)]
+    step = 64 if dk + dv <= 256 else 32
+    types = {"H": q.dtype, "MASK": q.dtype if mask is None else mask.dtype}
+    flags = {"CAUSAL": causal, "MASKED": mask is not None, "SINKS": sinks is not None}
+    unread = on_device(0.0, q.dtype)
+    x = q.swapaxes(1, 2)  # Attention layers transpose before and after this, so neither needs a copy.
+    [y] = kernel("attention", gpu, DK=dk, DV=dv, KEYS=step, **types, **flags)(
+        [x, k, v, *(unread if each is None else each for each in (mask, cast(sinks, q.dtype)))],
+        [(batch, queries, heads, dv)],
+        [q.dtype],
+        [queries, keys, heads // key_heads, *strides, float(options["scale"])],
+        blocks=(heads, ceil_div(queries, 64), batch),
+        threads=128,
+        shared=16 * step * ((dk // 8 | 4) + dv // 8 + 1),
+    )
+    return y.swapaxes(1, 2)
+
+
+def _fits(q: mx.array, k: mx.array, v: mx.array, causal: bool, mask: mx.array | None, gpu: Gpu) -> bool:
+    (batch, _, queries, dk), (_, _, keys, dv) = q.shape, v.shape
+    typed = q.dtype == k.dtype == v.dtype and q.dtype in FLOATS and not tensor_terms(q.dtype, gpu)
+    wide = dk % 32 == dv % 64 == 0 and max(dk, dv) <= _WIDEST and k.shape[:3] == v.shape[:3]
+    bounded = q.size * v.size > 0 and batch < 2**16 and batch * queries < 2**21 and not (causal and queries > keys)
+    return typed and wide and bounded and (mask is None or (mask.shape[-1:] == (keys,) and mask.size < 2**31))
+
+
+def _suits_cudnn(q: mx.array, v: mx.array, is_prompt: bool, gpu: Gpu) -> bool:
+    """With no mask, the caller is an encoder or a diffusion model, whose shapes recur."""
+    (_, _, queries, dk), (_, _, keys, dv) = q.shape, v.shape
+    recurs = not is_prompt or queries % WHOLE_CHUNKS == keys % WHOLE_CHUNKS == 0
+    return gpu.arch >= 80 and max(dk, dv) <= 128 and (recurs or 2 * q.size * keys > MOST_WORK)
