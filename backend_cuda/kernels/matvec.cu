@@ -24,7 +24,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS)
 
   const u32 x_row = left(item) * m + token, ways = 1 << log2_ways;
   x += u64(x_row) * (COLUMNS_PER_ROW * K);
-  share.multiply<K, false>(rings, x, tokens * COLUMNS_PER_ROW, sums);
+  share.multiply<K, false, true>(rings, x, tokens * COLUMNS_PER_ROW, sums);
   __syncthreads();
   _Pragma("unroll 1") for (u32 i = threadIdx.x; i < tokens * rows; i += 32 * WARPS) {
     const u32 column = TOKENS > 1 ? i / rows : 0, row = i - column * rows;

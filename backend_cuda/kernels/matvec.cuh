@@ -67,7 +67,7 @@ template <class F, class H, int K, int COLUMNS, int ROWS, int DEPTH, int STAGES,
 
   // x has `columns` rows, PITCH apart, which are PAIRED already or else in their own order. Loading a
   // slab's activations EARLY hides their latency, but takes many registers.
-  template <int PITCH, bool PAIRED, bool EARLY = true> DEVICE void multiply(Rings& rings, const H* x, u32 columns, Results* out) const {
+  template <int PITCH, bool PAIRED, bool EARLY> DEVICE void multiply(Rings& rings, const H* x, u32 columns, Results* out) const {
     const u32 g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
     Place at(*this), ahead(*this);
     UNROLL for (int i = 0; i < STAGES; ++i) advance(ahead);
@@ -89,7 +89,7 @@ template <class F, class H, int K, int COLUMNS, int ROWS, int DEPTH, int STAGES,
       auto& slab = rings[threadIdx.x / 32][stage];
       wait_for_oldest_copies<STAGES - 1>();
       Copy::settle(slab, w, at.k);
-      Tile::template multiply<RUNS>(slab, activations, sums, at.k + DEPTH > K);
+      Tile::template multiply<RUNS>(slab, activations, sums);
       __syncwarp();
       request(slab, ahead);
       const int row = at.row;

@@ -130,10 +130,9 @@ template <class F, class H, int ROWS, int DEPTH, int K, bool PRECISE, Pairing PA
   // Add the committed slab's product with the first USED x 8 columns. `x(j, chunk)` gives this lane's eight
   // activations: column 8j + g, from 32 * chunk + 8t. The lane's sums are those of columns 8j + 2t and 8j + 2t + 1.
   template <int USED, int ALL, class X>
-  static DEVICE void multiply(const Shared& shared, X x, float (&sums)[TILES][ALL][4], bool ends_row = false) {
+  static DEVICE void multiply(const Shared& shared, X x, float (&sums)[TILES][ALL][4]) {
     const u32 ones[4] = {ONES, ONES, ONES, ONES};
     UNROLL for (int first = 0; first < DEPTH / 32; first += CHUNKS) {
-      if (RAGGED && 32 * first == K % DEPTH && ends_row) break;
       Fragments w;
       UNROLL for (int c = 0; c < CHUNKS; ++c) w.template decode<false>(shared, first, c);
       UNROLL for (int j = 0; j < USED; ++j) {

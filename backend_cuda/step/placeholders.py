@@ -22,7 +22,7 @@ from backend_cuda.experts.store import Projection
 from backend_cuda.ops import gated_delta
 from backend_cuda.ops.formats import NVFP4_RANGE, Format, cast, format_of
 from backend_cuda.runtime import stock
-from backend_cuda.step import buffers, quantized_cache, rows
+from backend_cuda.step import buffers, rows
 from backend_cuda.step.graph import MOST_TOKENS, Unsupported
 
 LOCK = threading.RLock()
@@ -98,8 +98,6 @@ def _swaps() -> Iterator[tuple[Any, str, Callable[..., Any]]]:
     yield gated_delta, "gated_delta", _gated_delta
     if switch_layers := sys.modules.get("mlx_lm.models.switch_layers"):
         yield switch_layers, "_gather_sort", _unsorted
-    if base := sys.modules.get("mlx_lm.models.base"):
-        yield base, "quantized_scaled_dot_product_attention", quantized_cache.attention
 
 
 def _emit(

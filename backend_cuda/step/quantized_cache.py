@@ -1,13 +1,9 @@
-"""What a quantized KV cache does during a trace, in ops that the graph has."""
-
-from typing import Any
+"""How a quantized KV cache packs its new rows during a trace, in ops that the graph has."""
 
 import mlx.core as mx
 
-Packed = tuple[mx.array, ...]
 
-
-def quantize(x: mx.array, group_size: int, bits: int) -> Packed:
+def quantize(x: mx.array, group_size: int, bits: int) -> tuple[mx.array, ...]:
     """Return what ``mx.quantize`` does, for ``bits`` that divide 32. A group's larger end and zero both stay exact."""
     *outer, _ = x.shape
     groups, largest = x.astype(mx.float32).reshape(*outer, -1, group_size), 2**bits - 1
@@ -24,11 +20,3 @@ def quantize(x: mx.array, group_size: int, bits: int) -> Packed:
 def _rounded(x: mx.array) -> mx.array:
     """MLX's kernels round a tie away from zero, and ``mx.round`` would not."""
     return mx.sign(x) * mx.floor(mx.abs(x) + 0.5)
-
-
-def attention(
-    queries: mx.array, q_keys: Packed, q_values: Packed, scale: float, mask: Any, group_size: int = 64, bits: int = 8
-) -> mx.array:
-    """Stand for mlx-lm's ``quantized_scaled_dot_product_attention``."""
-    keys, values = (mx.dequantize(*each, group_size=group_size, bits=bits) for each in (q_keys, q_values))
-    return mx.fast.scaled_dot_product_attention(queries, keys, values, scale=scale, mask=mask)

@@ -1,4 +1,4 @@
-"""What is replaced in mlx-lm: the loop that it runs because Metal is absent, and a sort that only Metal needs."""
+"""What is replaced in mlx-lm: a loop, a sort and an attention that our kernels make needless."""
 
 import threading
 from collections.abc import Callable
@@ -25,6 +25,20 @@ def _gated_delta_ops(original: Function) -> Function:
         return gated_delta.gated_delta(q, k, v, g, beta, state, mask)
 
     return gated_delta_ops
+
+
+def _quantized_attention(original: Function) -> Function:
+    """mlx-lm holds every score of a prompt in memory, and hides the attention from the step compiler."""
+    import mlx.core as mx
+
+    @wraps(original)
+    def attention(
+        queries: Any, q_keys: Any, q_values: Any, scale: float, mask: Any, group_size: int = 64, bits: int = 8
+    ) -> Any:
+        keys, values = (mx.dequantize(*each, group_size=group_size, bits=bits) for each in (q_keys, q_values))
+        return mx.fast.scaled_dot_product_attention(queries, keys, values, scale=scale, mask=mask)
+
+    return attention
 
 
 class _Experts(threading.local):
@@ -65,6 +79,7 @@ def _scatter_unsort(original: Function) -> Function:
 _SWITCH = "mlx_lm.models.switch_layers"
 PATCHES = [
     Patch("mlx_lm.models.gated_delta", "gated_delta_ops", _gated_delta_ops),
+    Patch("mlx_lm.models.base", "quantized_scaled_dot_product_attention", _quantized_attention),
     Patch(_SWITCH, "SwitchGLU.__call__", _switch_glu),
     Patch(_SWITCH, "_gather_sort", _gather_sort),
     Patch(_SWITCH, "_scatter_unsort", _scatter_unsort),

@@ -1,8 +1,11 @@
 """Attention over a prompt, against float64."""
 
+import inspect
+
 import mlx.core as mx
 import numpy as np
 import pytest
+from mlx_lm.models import base
 from oracle import exact, normal
 
 import backend_cuda
@@ -61,6 +64,16 @@ def test_nan_reaches_only_the_queries_that_see_it(kernels):
     q, k, v = operands(9, 9)
     k[0, 0, 4, 0] = mx.nan
     check([q, k, v], mask="causal")
+
+
+@pytest.mark.parametrize(("queries", "mask"), [(1, None), (6, "causal")])
+def test_a_quantized_cache_attends_as_in_mlx_lm(backend, queries, mask):
+    q, k, v = operands(queries, 40, dtype=mx.float32)
+    arguments = mx.quantize(k, 32, 4), mx.quantize(v, 32, 4), 0.2, mask, 32, 4
+    got = exact(base.quantized_scaled_dot_product_attention(q, *arguments))
+    with mx.stream(mx.cpu):
+        wanted = exact(inspect.unwrap(base.quantized_scaled_dot_product_attention)(q, *arguments))
+    np.testing.assert_allclose(got, wanted, atol=1e-4)
 
 
 def test_what_the_kernel_lacks_stays_with_mlx(kernels):

@@ -46,6 +46,6 @@ template <class Share> struct Product {
     Product& own = *local<Product>(at);
     const H* x = STAGED ? local<const H>(address) : global_pointer<const H>(address);
     const Share share{weights(own.codes, own.scales, own.biases), own.rows, own.log2_ways};
-    share.template multiply<PITCH, STAGED, (Share::RUNS < 4)>(own.rings, x, Share::ALL_COLUMNS, local<typename Share::Results>(sums));
+    share.template multiply<PITCH, STAGED, false>(own.rings, x, Share::ALL_COLUMNS, local<typename Share::Results>(sums));
   }
 };

@@ -7,7 +7,7 @@ from backend_cuda.ops import plan as planner
 from backend_cuda.runtime.launch import C_TYPES, ceil_div
 from backend_cuda.step.chain.body import WARPS, Body
 from backend_cuda.step.chain.index import ZERO, Index, flatten, variable
-from backend_cuda.step.chain.products import GROUP_COLUMNS, expected_groups
+from backend_cuda.step.chain.products import GROUP_COLUMNS
 from backend_cuda.step.chain.schedule import STAGED_BYTES, size
 from backend_cuda.step.chain.tiles import width_for
 from backend_cuda.step.chain.values import Values
@@ -32,7 +32,8 @@ def write(body: Body, values: Values, root: Node, blocks: int, shared_bytes: int
     (items, columns, k), (_, tokens, n), format, terms = x.shape, root.shape, root.attrs["format"], root.attrs["terms"]
     if grouped := matrices.op == "groups":
         columns, tokens = GROUP_COLUMNS, GROUP_COLUMNS // terms
-        blocks = int(blocks * GROUP_WAVES * items / expected_groups(items, prod(packed[0].shape[:-2])))
+        count = prod(packed[0].shape[:-2])
+        blocks = int(blocks * GROUP_WAVES * items / (count * (1 - (1 - 1 / count) ** items)))  # For random routes.
     plan, half = planner.share_rows(format, n, k, columns, blocks // items), C_TYPES[x.dtype]
     item, part = body.spread([matrices.shape[0], ceil_div(n, plan.block_rows)])
     first, sums = part * plan.block_rows, body.reserve(planner.shared_bytes(plan, format))

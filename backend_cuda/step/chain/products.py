@@ -20,8 +20,8 @@ from backend_cuda.step.graph import Node
 
 MOST_COLUMNS = 32
 GROUP_COLUMNS = 8
-WORTH_GROUPING = 50_000_000
-"""Weights that grouping must be expected to leave unread, to repay the phases that it adds."""
+LARGE_EXPERT = 1 << 22
+"""Grouping repays the phases that it adds from two items a matrix, or from one if each has this many weights."""
 
 _GROUPED_ITEMS = range(16, 1025)
 _LARGEST_COPY = 1 << 20
@@ -68,11 +68,6 @@ def dense(b: Builder, x: Node, w: Node, gpu: Gpu) -> Node:
     return b.reshape(_matvec(b, x, matrices, [stack], DENSE, x.dtype, gpu), plain.shape)
 
 
-def expected_groups(items: int, matrices: int) -> float:
-    """Return how many matrices the items use, if each picks one at random."""
-    return matrices * (1 - (1 - 1 / matrices) ** items)
-
-
 def _unbatched(w: Node) -> Node:
     while w.op in ("broadcast", "reshape") and w.inputs[0].shape[-2:] == w.shape[-2:]:
         [w] = w.inputs
@@ -92,8 +87,7 @@ def _matvec(
         matrices = b.reshape(b.broadcast(b.reshape(matrices, (items, 1)), (items, runs)), (items * runs,))
         product = _matvec(b, b.reshape(x, (items * runs, padded // runs, k)), matrices, packed, format, dtype, gpu)
         return b.cut(b.reshape(product, (items, padded, n)), 1, 0, rows)
-    unread = (items - expected_groups(items, prod(stack))) * n * k
-    if rows == 1 and items in _GROUPED_ITEMS and unread >= WORTH_GROUPING:
+    if rows == 1 and items in _GROUPED_ITEMS and items >= prod(stack) * (1 if n * k >= LARGE_EXPERT else 2):
         members = GROUP_COLUMNS // width
         most = min(items, prod(stack) + (items - prod(stack)) // members)
         matrices = b.node("groups", (matrices,), (most, 1 + members), mx.uint32)

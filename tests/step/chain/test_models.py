@@ -79,8 +79,8 @@ def test_a_quantized_cache(kernels):
 
 @pytest.mark.parametrize(("dtype", "batch"), [(mx.bfloat16, 20), (mx.float32, 7)])
 def test_experts_are_read_once_for_a_batch(kernels, monkeypatch, dtype, batch):
-    monkeypatch.setattr(products, "WORTH_GROUPING", 1)
-    layer = tiny_models.build("gpt_oss", dtype, num_hidden_layers=2).layers[0].mlp.experts
+    monkeypatch.setattr(products, "LARGE_EXPERT", 1)
+    layer = tiny_models.build("gpt_oss", dtype, num_local_experts=12, intermediate_size=320).layers[0].mlp.experts
     routes = np.random.default_rng(0).integers(0, 6, (batch, 1, 3), np.uint32)
     routes[:, :, 0] = 2  # More tokens than one group holds.
     inputs = [normal((batch, 1, 128), dtype), mx.array(routes)]
