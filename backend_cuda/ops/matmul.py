@@ -29,7 +29,7 @@ class _Prepared(NamedTuple):
     derivable: Callable[..., mx.array]
 
 
-_CACHE_LIMIT = 4096  # A growing quantized KV cache has new shapes at every token.
+_CACHE_LIMIT = 4096  # Each length of prompt has new shapes.
 _prepared: dict[tuple[Any, ...], _Prepared] = {}
 
 

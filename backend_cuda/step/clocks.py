@@ -13,7 +13,7 @@ from backend_cuda.step.graph import Unsupported
 SMALLEST_CAPACITY = 1024
 """Capacities are this times a power of two."""
 
-Fields = Any
+Fields = dict[str, Any]
 """A cache's attributes, by name."""
 
 
@@ -108,6 +108,7 @@ def read_clock(cache: Any, vectors: dict[int, tuple[int, ...]], tokens: int, rou
     if fields.get("_lengths") is not None or fields.get("_right_padding") is not None:
         raise Unsupported("a cache that is padded on the right")
     offset = fields.get("_offset", fields["_idx"]) if batched else fields["offset"]
+    index: Any  # Checked below.
     window, keep, index = fields.get("max_size"), fields.get("keep", 0), fields.get("_idx", offset)
     keys, *others = buffers_of(fields)
     if type(offset) is not int or keys.ndim != 4 or any(each.shape[:3] != keys.shape[:3] for each in others):
