@@ -46,7 +46,9 @@ def write(body: Body, values: Values, root: Node, blocks: int, shared_bytes: int
     while stored.op == "reshape" and not body.schedule.is_read(stored, body.phase):
         [stored] = stored.inputs
     is_stored, room = body.schedule.is_read(stored, body.phase), shared_bytes - body.shared_bytes - _SPARE_BYTES
-    is_staged = 2 * columns * k <= max(STAGED_BYTES, room - planner.MOST_STAGES * rings_bytes - 256 * columns)
+    # A copy of x may cost a second resident block, but not the first.
+    alone = min(room + shared_bytes - rings_bytes, STAGED_BYTES) if is_stored else STAGED_BYTES
+    is_staged = 2 * columns * k <= max(alone, room - planner.MOST_STAGES * rings_bytes - 256 * columns)
     pitch, staging = ceil_div(k, 64) * 64 + 32 if is_staged else k, []  # Two columns then lie in different banks.
     staged = body.reserve(2 * columns * pitch * is_staged)
     if not is_stored:

@@ -7,6 +7,8 @@ from test_architectures import FATBIN, GPUS
 
 from backend_cuda.runtime import compiler
 from backend_cuda.step.chain.program import Program
+from backend_cuda.step.trace import trace
+from backend_cuda.synthetic.models import random_packed
 
 
 @pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: f"sm_{gpu.arch}")
@@ -15,3 +17,11 @@ def test_a_step_compiles(cpu, gpu):
     model = tiny_models.build("qwen3_5_moe", (mx.float16, mx.bfloat16, mx.float32)[turn % 3], head_dim=64)
     outputs, *_ = tiny_models.traced_step(model, tiny_models.prefilled(model, 2), tiny_models.tokens(1, 1))
     assert compiler.build("step", Program(outputs, gpu).source, gpu.arch).code.startswith(FATBIN)
+
+
+@pytest.mark.parametrize("batch", [2, 4, 8])
+def test_a_wide_product_fits_a_t4(cpu, batch):
+    w, x = random_packed((14336, 4096), dtype=mx.float16), mx.zeros((batch, 4096), mx.float16)
+    square = random_packed((4096, 4096), dtype=mx.float16)
+    outputs = trace(lambda arrays, _: [mx.quantized_matmul(mx.quantized_matmul(arrays[0], *square), *w)], [x])
+    assert Program(outputs, GPUS[0]).shared_bytes <= 64 * 1024
