@@ -1,125 +1,105 @@
-// Attention over a prompt. A block takes 64 queries of one head, 16 to a warp, and walks the keys KEYS at a time.
+// Attention over a prompt. A block takes QUERIES of one head, 16 to a warp, and walks the keys KEYS at a time. While it
+// weighs one run of keys, the tensor cores add up the values of the run before, and the next run is on its way.
 //
-// Parameters: H, a half-precision type; DK and DV, the heads' widths; KEYS; CAUSAL; SINKS; MASKED, and the MASK's type.
-// q and out are [batch, query, head, width], k and v [batch, head, key, width]. Both products read whole vectors, in
-// whatever order along the head that gives.
+// Parameters: H, a half-precision type; DK and DV, the heads' widths; QUERIES; KEYS; CAUSAL; SINKS; MASKED, and the
+// MASK's type; HOPPER, whether to use its wide MMA.
+// q and out are [batch, query, head, width], k and v [batch, head, key, width].
 #include "reduce.cuh"
+#include "tile.cuh"
 
-constexpr int THREADS = 128, K_UNITS = DK / 8, V_UNITS = DV / 8;
+constexpr int THREADS = 2 * QUERIES, PART = DV % 128 ? 8 : 16, PARTS = DV / 8 / PART;
 constexpr float LOWEST = -3.4028235e38f;
 
-// The padding puts the lanes of one read in different banks.
+using Keys = Tile<H, KEYS, DK, HOPPER>;
+using Values = Tile<H, KEYS, DV, HOPPER>;
 struct Tiles {
-  Words4 keys[KEYS][K_UNITS | 4], values[KEYS][V_UNITS + 1];
+  Keys keys[2];
+  Values values[2];
 };
-
-// A view may start between two vector boundaries.
-DEVICE Words4 load_unit(const H* from) {
-  if (is_aligned(from, 16)) return *reinterpret_cast<const Words4*>(from);
-  Words4 unit;
-  UNROLL for (int i = 0; i < 4; ++i) unit.at[i] = from[2 * i].bits | u32(from[2 * i + 1].bits) << 16;
-  return unit;
-}
-
-// Rows from `rows` on read as zero.
-template <int UNITS, int PITCH> DEVICE void request(Words4 (&tile)[KEYS][PITCH], const H* from, int rows) {
-  if (is_aligned(from, 16)) {
-    UNROLL for (u32 turn = 0, i = threadIdx.x; turn < KEYS * UNITS / THREADS; ++turn, i += THREADS) {
-      copy_async(&tile[i / UNITS][i % UNITS], from + 8 * i, int(i / UNITS) < rows);
-    }
-    return;
-  }
-  _Pragma("unroll 1") for (u32 i = threadIdx.x; i < KEYS * UNITS; i += THREADS) {
-    tile[i / UNITS][i % UNITS] = int(i / UNITS) < rows ? load_unit(from + 8 * i) : Words4{};
-  }
-}
-
-DEVICE u32 paired(float a, float b) { return H(a).bits | u32(H(b).bits) << 16; }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     KERNEL(const H* q, const H* k, const H* v, const MASK* mask, const H* sinks, H* out, int queries, int keys, int repeats,
            int mask_batch, int mask_head, int mask_query, float scale) {
   Tiles& tiles = *reinterpret_cast<Tiles*>(shared_bytes());
   const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4, heads = gridDim.x, head = blockIdx.x, batch = blockIdx.z;
-  const int start = 64 * (gridDim.y - 1 - blockIdx.y), own = start + threadIdx.x / 32 * 16 + g;  // The longest go first.
-  const int earlier = keys - queries, end = CAUSAL ? least(earlier + start + 64, keys) : keys;
+  const int start = QUERIES * (gridDim.y - 1 - blockIdx.y), own = start + threadIdx.x / 32 * 16 + g;  // The longest go first.
+  const int earlier = keys - queries, runs = ceil_div(CAUSAL ? least(earlier + start + QUERIES, keys) : keys, KEYS);
   const u64 key_row = u64(batch * (heads / repeats) + head / repeats) * keys;
-  k += key_row * DK, v += key_row * DV;
-  request<K_UNITS>(tiles.keys, k, keys);
+  k += key_row * DK, v += key_row * DV, mask += u64(batch) * mask_batch + u64(head) * mask_head;
+  tiles.keys[0].request<THREADS>(k, keys);
 
-  u32 rows[2], a[DK / 16][4];
-  float largest[2], total[2], sums[DV / 8][4] = {};
+  const auto row = [&](int r) { return least(own + 8 * r, queries - 1); };
+  const auto place = [&](int r) { return u64(batch * queries + row(r)) * heads + head; };
+  u32 a[DK / 16][4], weights[KEYS / 16][4];
+  float largest[2], total[2], shrink[2], scores[KEYS / 8][4], sums[PARTS][PART][4] = {};
   UNROLL for (int r = 0; r < 2; ++r) {
-    rows[r] = least(own + 8 * r, queries - 1);
-    largest[r] = SINKS ? fmaxf(sinks[head], LOWEST) : LOWEST, total[r] = SINKS && t == 0 ? __expf(sinks[head] - largest[r]) : 0;
-    UNROLL for (int c = 0; c < DK / 32; ++c) {
-      const Words4 unit = load_unit(q + (u64(batch * queries + rows[r]) * heads + head) * DK + 32 * c + 8 * t);
-      UNROLL for (int i = 0; i < 4; ++i) a[2 * c + i / 2][i % 2 * 2 + r] = unit.at[i];
-    }
+    largest[r] = SINKS ? fmaxf(sinks[head], LOWEST) : LOWEST, total[r] = SINKS && t == 0 ? fast_exp(sinks[head] - largest[r]) : 0;
+    const H* pairs = q + place(r) * DK + 2 * t;
+    UNROLL for (int i = 0; i < DK / 8; ++i) a[i / 2][i % 2 * 2 + r] = pairs[8 * i].bits | u32(pairs[8 * i + 1].bits) << 16;
   }
-  mask += u64(batch) * mask_batch + u64(head) * mask_head;
 
-  _Pragma("unroll 1") for (int first = 0; first < end; first += KEYS) {
-    wait_for_copies(), __syncthreads();
-    request<V_UNITS>(tiles.values, v + u64(first) * DV, keys - first);
-    float scores[KEYS / 8][4] = {};
-    UNROLL for (int c = 0; c < DK / 32; ++c) {
-      UNROLL for (int j = 0; j < KEYS / 8; ++j) {
-        const Words4 b = tiles.keys[8 * j + g][4 * c + t];
-        UNROLL for (int h = 0; h < 2; ++h) mma<H>(scores[j], a[2 * c + h], b.at[2 * h], b.at[2 * h + 1]);
-      }
-    }
-    wait_for_copies(), __syncthreads();
-    if (first + KEYS < end) request<K_UNITS>(tiles.keys, k + u64(first + KEYS) * DK, keys - first - KEYS);
-
+  const auto request_after = [&](int run) {
+    const int first = run * KEYS, next = first + KEYS;
+    if (run + 1 < runs) tiles.keys[(run + 1) & 1].request<THREADS>(k + u64(next) * DK, keys - next);
+    tiles.values[run & 1].request<THREADS>(v + u64(first) * DV, keys - first);
+  };
+  const auto weigh = [&](int run) {
+    const int first = run * KEYS;
     UNROLL for (int i = 0; i < KEYS / 2; ++i) scores[i / 4][i % 4] *= scale;
-    if (MASKED || first + KEYS > (CAUSAL ? earlier + start : keys)) {
+    if (MASKED || first + KEYS > (CAUSAL ? earlier + start + 1 : keys)) {
       UNROLL for (int i = 0; i < KEYS / 2; ++i) {
-        const int key = first + i / 4 * 8 + 2 * t + i % 2, row = rows[i % 4 / 2];
+        const int r = i % 4 / 2, ahead = i / 4 * 8 + i % 2;
+        const bool exists = ahead < (CAUSAL ? earlier + row(r) + 1 : keys) - first - 2 * t;
         float& score = scores[i / 4][i % 4];
         if constexpr (MASKED) {  // As in MLX, a query that sees nothing takes the mean of the values.
-          const MASK seen = mask[u32(row * mask_query + least(key, keys - 1))];
+          const MASK seen = exists ? (mask + u32(row(r) * mask_query + first + 2 * t))[ahead] : MASK{};
           score = !same<MASK, bool> ? score + seen : seen ? score : LOWEST;
         }
-        if (key >= (CAUSAL ? earlier + row + 1 : keys)) score = __uint_as_float(0xff800000);
+        if (!exists) score = __uint_as_float(0xff800000);
       }
     }
     UNROLL for (int r = 0; r < 2; ++r) {
-      float top = largest[r];
+      float top = largest[r], sum = 0;
       UNROLL for (int i = 0; i < KEYS / 4; ++i) top = fmaxf(top, scores[i / 2][2 * r + i % 2]);
       top = warp_reduce<4>(top, [](float a, float b) { return fmaxf(a, b); });
-      const float shrink = __expf(largest[r] - top);
-      largest[r] = top, total[r] *= shrink;
       UNROLL for (int i = 0; i < KEYS / 4; ++i) {
         float& score = scores[i / 2][2 * r + i % 2];
-        total[r] += score = __expf(score - top);
+        sum += score = fast_exp(score - top);
       }
-      UNROLL for (int i = 0; i < DV / 4; ++i) sums[i / 2][2 * r + i % 2] *= shrink;
+      shrink[r] = fast_exp(largest[r] - top), largest[r] = top, total[r] = total[r] * shrink[r] + sum;
     }
+  };
+  const auto finish_sums = [&] { UNROLL for (auto& part : sums) Values::finish<0>(part); };
+  const auto settle = [&] {
+    finish_sums();
+    UNROLL for (int i = 0; i < KEYS / 4; ++i) weights[i / 4][i % 4] = round_pair<H>(scores[i / 2][i % 2 * 2], scores[i / 2][i % 2 * 2 + 1]);
+    UNROLL for (int i = 0; i < DV / 2; ++i) sums[i / 4 / PART][i / 4 % PART][i % 4] *= shrink[i % 4 / 2];
+    wait_for_copies(), __syncthreads();
+  };
 
-    // Tile 8c + e of the sums has values 64c + 8n + e in its columns n.
-    UNROLL for (int j = 0; j < KEYS / 16; ++j) {
-      u32 weights[4];
-      UNROLL for (int i = 0; i < 4; ++i) weights[i] = paired(scores[2 * j + i / 2][i % 2 * 2], scores[2 * j + i / 2][i % 2 * 2 + 1]);
-      UNROLL for (int c = 0; c < DV / 64; ++c) {
-        Words4 units[4];
-        UNROLL for (int i = 0; i < 4; ++i) units[i] = tiles.values[16 * j + i / 2 * 8 + 2 * t + i % 2][8 * c + g];
-        UNROLL for (int e = 0; e < 8; ++e) {
-          const auto across = [&](int i) { return __byte_perm(units[i].at[e / 2], units[i + 1].at[e / 2], e % 2 ? 0x7632 : 0x5410); };
-          mma<H>(sums[8 * c + e], weights, across(0), across(2));
-        }
-      }
-    }
+  wait_for_copies(), __syncthreads();
+  tiles.keys[0].times_rows(scores, a);
+  request_after(0);
+  Keys::finish<0>(scores);
+  weigh(0);
+  _Pragma("unroll 1") for (int run = 1; run < runs; ++run) {
+    settle();  // At the loop's end, the compiler would move its wait ahead of the weighing.
+    tiles.keys[run & 1].times_rows(scores, a);
+    tiles.values[(run - 1) & 1].times_columns(sums, weights);
+    request_after(run);
+    Keys::finish<1>(scores);
+    weigh(run);
   }
+  settle();
+  tiles.values[(runs - 1) & 1].times_columns(sums, weights);
+  finish_sums();
 
   UNROLL for (int r = 0; r < 2; ++r) {
     const float share = 1 / warp_reduce<4>(total[r], Sum{});
-    Words4* to = reinterpret_cast<Words4*>(out + (u64(batch * queries + rows[r]) * heads + head) * DV) + 2 * t;
-    UNROLL for (int i = 0; i < DV / 32; ++i) {
-      const auto value = [&](int e) { return sums[i / 2 * 8 + e][2 * r + i % 2] * share; };
-      Words4 unit;
-      UNROLL for (int e = 0; e < 4; ++e) unit.at[e] = paired(value(2 * e), value(2 * e + 1));
-      if (own + 8 * r < queries) to[i / 2 * 8 + i % 2] = unit;
+    u32* pairs = reinterpret_cast<u32*>(out + place(r) * DV) + t;
+    UNROLL for (int j = 0; j < DV / 8; ++j) {
+      const float* sum = sums[j / PART][j % PART] + 2 * r;
+      if (own + 8 * r < queries) pairs[4 * j] = round_pair<H>(sum[0] * share, sum[1] * share);
     }
   }
 }

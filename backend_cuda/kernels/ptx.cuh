@@ -35,6 +35,27 @@ DEVICE float round_to_bf16(float value) {
 
 DEVICE u16 float_to_bf16(float value) { return __float_as_uint(round_to_bf16(value)) >> 16; }
 
+// Two values, rounded to H and packed.
+template <class H> DEVICE u32 round_pair(float low, float high) {
+#if __CUDA_ARCH__ >= 800
+  u32 bits;
+  if constexpr (same<H, f16>) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  }
+  return bits;
+#else
+  return H(low).bits | u32(H(high).bits) << 16;
+#endif
+}
+
+// __expf without its care for results under 1e-38, which takes three more instructions.
+DEVICE float fast_exp(float x) {
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.442695041f));
+  return x;
+}
+
 // (a & mask) | b. The compiler spends two instructions on this when both are constants.
 DEVICE u32 and_or(u32 a, u32 mask, u32 b) {
   u32 result;
@@ -75,6 +96,22 @@ template <class H> DEVICE void mma(float (&d)[4], const u32 (&a)[4], u32 b0, u32
         : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(half ? b1 : b0));
   }
 #endif
+}
+
+// Four 8x8 matrices of halves in shared memory, TURNED or not, as `mma` takes them. Each lane names one row.
+template <bool TURNED> DEVICE Words4 load_fragments(const Words4* row) {
+  Words4 v;
+#define LOAD(how)                                                                   \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" how ".shared.b16 {%0,%1,%2,%3}, [%4];" \
+               : "=r"(v.at[0]), "=r"(v.at[1]), "=r"(v.at[2]), "=r"(v.at[3])         \
+               : "r"(u32(__cvta_generic_to_shared(row))))
+  if constexpr (TURNED) {
+    LOAD(".trans");
+  } else {
+    LOAD("");
+  }
+#undef LOAD
+  return v;
 }
 
 // Load read-only words that are used once, leaving L1 to the activations.
@@ -207,13 +244,15 @@ DEVICE u64 parameter(const u64& first, u32 index) {
 template <class T> DEVICE T* global_pointer(u64 address) { return static_cast<T*>(__cvta_global_to_generic(address)); }
 
 // Hopper only: d (64 x 8 USED) = a (64x16) * b, plus d if `add`. Four warps call it, each with 16 rows as for `mma`.
-// It runs in the background: put calls between `wide_begin` and `wide_end`, and read d only after `wide_ready`.
+// It runs in the background: put calls between `wide_begin` and `wide_close`, and read d only after `wide_wait` and
+// `wide_ready`.
 //
 // b points into a tile of shared memory that is aligned to 1,024 bytes. It has 128 bytes per column, and column c
-// keeps its 16-byte piece p at p ^ c % 8.
-template <class H, int USED, int ALL>
+// keeps its 16-byte piece p at p ^ c % 8. If PANEL is given, those lines are b's rows instead, and each further 64
+// columns lie PANEL pieces on.
+template <class H, int USED, int PANEL = 0, int ALL>
 DEVICE void wide_mma(float (&d)[ALL][4], const u32 (&a)[4], const Words4* b, bool add) {
-  const u64 layout = 1ull << 62 | 64ull << 32 | 1 << 16;  // 128-byte swizzle; 64 x 16 bytes between runs of 8 columns.
+  const u64 layout = 1ull << 62 | 64ull << 32 | (PANEL ? PANEL : 1) << 16;  // 128-byte swizzle; 64 pieces per 8 lines.
   const u64 descriptor = layout | u32(__cvta_generic_to_shared(b)) >> 4;
 #define D1(j) "+f"(d[j][0]), "+f"(d[j][1]), "+f"(d[j][2]), "+f"(d[j][3])
 #define D2(j) D1(j), D1(j + 1)
@@ -224,29 +263,28 @@ DEVICE void wide_mma(float (&d)[ALL][4], const u32 (&a)[4], const Words4* b, boo
 #define R32 R24 ",%24,%25,%26,%27,%28,%29,%30,%31"
 #define R48 R32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
 #define R64 R48 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define TYPED(type, n, sums, operands, flag, ...)                                                                  \
+#define TYPED(type, n, sums, operands, flag, turn, ...)                                                             \
   asm volatile("{ .reg .pred p; setp.ne.b32 p, " flag ", 0; wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type \
-               "." type " {" sums "}, " operands ", p, 1, 1, 0; }"                                                 \
+               "." type " {" sums "}, " operands ", p, 1, 1, " turn "; }"                                          \
                : __VA_ARGS__                                                                                       \
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor), "r"(int(add)))
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor), "r"(int(add)), "n"(int(PANEL > 0)))
 #define WIDE(n, ...)                                                     \
   if constexpr (8 * USED == n && same<H, f16>) TYPED("f16", n, __VA_ARGS__); \
   if constexpr (8 * USED == n && same<H, bf16>) TYPED("bf16", n, __VA_ARGS__)
   static_assert(USED % 2 == 0 && (USED <= 8 || USED % 4 == 0) && USED <= 16);
-  WIDE(16, R8, "{%8,%9,%10,%11}, %12", "%13", D2(0));
-  WIDE(32, R16, "{%16,%17,%18,%19}, %20", "%21", D4(0));
-  WIDE(48, R24, "{%24,%25,%26,%27}, %28", "%29", D4(0), D2(4));
-  WIDE(64, R32, "{%32,%33,%34,%35}, %36", "%37", D4(0), D4(4));
-  WIDE(96, R48, "{%48,%49,%50,%51}, %52", "%53", D4(0), D4(4), D4(8));
-  WIDE(128, R64, "{%64,%65,%66,%67}, %68", "%69", D4(0), D4(4), D4(8), D4(12));
+  WIDE(16, R8, "{%8,%9,%10,%11}, %12", "%13", "%14", D2(0));
+  WIDE(32, R16, "{%16,%17,%18,%19}, %20", "%21", "%22", D4(0));
+  WIDE(48, R24, "{%24,%25,%26,%27}, %28", "%29", "%30", D4(0), D2(4));
+  WIDE(64, R32, "{%32,%33,%34,%35}, %36", "%37", "%38", D4(0), D4(4));
+  WIDE(96, R48, "{%48,%49,%50,%51}, %52", "%53", "%54", D4(0), D4(4), D4(8));
+  WIDE(128, R64, "{%64,%65,%66,%67}, %68", "%69", "%70", D4(0), D4(4), D4(8), D4(12));
 }
 
 template <int = 0> DEVICE void wide_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
 // Close a batch, and wait until at most PENDING batches still run.
-template <int PENDING> DEVICE void wide_end() {
-  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
-}
+template <int = 0> DEVICE void wide_close() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int PENDING> DEVICE void wide_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
 
 // Keep the compiler from reading d before the wait.
 template <int USED, int ALL> DEVICE void wide_ready(float (&d)[ALL][4]) {

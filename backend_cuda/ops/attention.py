@@ -42,21 +42,27 @@ def attention(q: mx.array, k: mx.array, v: mx.array, **options: Any) -> mx.array
     mask = mask if mask is None or mask.dtype == mx.bool_ else mask.astype(q.dtype)
     shape = (1, 1, 1, 1, *(() if mask is None else mask.shape))[-4:]
     strides = [prod(shape[axis + 1 :]) * (shape[axis] > 1) for axis in range(3)]
-    step = 64 if dk + dv <= 256 else 32
+    tile, step = _tiles(dk, dv, gpu)
     types = {"H": q.dtype, "MASK": q.dtype if mask is None else mask.dtype}
-    flags = {"CAUSAL": causal, "MASKED": mask is not None, "SINKS": sinks is not None}
+    flags = {"CAUSAL": causal, "MASKED": mask is not None, "SINKS": sinks is not None, "HOPPER": gpu.hopper}
     unread = on_device(0.0, q.dtype)
     x = q.swapaxes(1, 2)  # Attention layers transpose before and after this, so neither needs a copy.
-    [y] = kernel("attention", gpu, DK=dk, DV=dv, KEYS=step, **types, **flags)(
+    [y] = kernel("attention", gpu, DK=dk, DV=dv, QUERIES=tile, KEYS=step, **types, **flags)(
         [x, k, v, *(unread if each is None else each for each in (mask, cast(sinks, q.dtype)))],
         [(batch, queries, heads, dv)],
         [q.dtype],
         [queries, keys, heads // key_heads, *strides, float(options["scale"])],
-        blocks=(heads, ceil_div(queries, 64), batch),
-        threads=128,
-        shared=16 * step * ((dk // 8 | 4) + dv // 8 + 1),
+        blocks=(heads, ceil_div(queries, tile), batch),
+        threads=2 * tile,
+        shared=4 * step * (ceil_div(dk, 64) * 64 + dv),
     )
     return y.swapaxes(1, 2)
+
+
+def _tiles(dk: int, dv: int, gpu: Gpu) -> tuple[int, int]:
+    """Return the queries of a block, and the keys that it takes at a time. A thread's registers limit those."""
+    keys = 128 if dk + dv <= 256 and gpu.hopper else 64 if dk + dv <= (384 if gpu.hopper else 256) else 32
+    return 128, keys
 
 
 def _fits(q: mx.array, k: mx.array, v: mx.array, causal: bool, mask: mx.array | None, gpu: Gpu) -> bool:

@@ -145,8 +145,8 @@ def _may_round_weights(problem: Problem) -> bool:
 def _matmul(columns: int, terms: int, precise: bool, gpu: Gpu) -> Plan:
     # Precise tiles hold a second set of sums, and sm_75 has little shared memory.
     tile = 32 if columns <= 32 else 64 if columns <= 64 or precise or gpu.arch < 80 else 128
-    depth, hopper = 128 if gpu.shared_bytes > 128 * 1024 else 64, gpu.arch == 90 and not gpu.ptx
-    return Plan("matmul", terms, tile, warps=4, rows=32, depth=depth, blocks=2, precise=precise, hopper=hopper)
+    depth = 128 if gpu.shared_bytes > 128 * 1024 else 64
+    return Plan("matmul", terms, tile, warps=4, rows=32, depth=depth, blocks=2, precise=precise, hopper=gpu.hopper)
 
 
 def _matvec(problem: Problem, columns: int, terms: int, gpu: Gpu) -> Plan:

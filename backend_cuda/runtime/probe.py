@@ -32,6 +32,11 @@ class Gpu:
     integrated: bool = False
     ptx: bool = False
 
+    @property
+    def hopper(self) -> bool:
+        """Whether kernels can use the wide MMA, which no later card has."""
+        return self.arch == 90 and not self.ptx
+
 
 @dataclass(frozen=True)
 class Driver:

@@ -9,6 +9,8 @@ inline u16 float_to_bf16(float value) {
 }
 inline float round_to_bf16(float value) { return __uint_as_float(u32(float_to_bf16(value)) << 16); }
 
+template <class H> u32 round_pair(float low, float high) { return H(low).bits | u32(H(high).bits) << 16; }
+inline float fast_exp(float x) { return expf(x); }
 inline u32 and_or(u32 a, u32 mask, u32 b) { return (a & mask) | b; }
 
 template <class H> float half_of(u32 pair, int half) {
@@ -41,6 +43,15 @@ template <class H> void mma(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
   }
 }
 
+template <bool TURNED> Words4 load_fragments(const Words4* row) {
+  const auto lanes = emulator::exchange(*row);
+  const int g = emulator::thread() % 32 / 4, t = emulator::thread() % 4;
+  const auto half = [&](int lane) { return lanes(lane).at[g / 2] >> g % 2 * 16 & 0xffff; };
+  Words4 v;
+  for (int i = 0; i < 4; ++i) v.at[i] = TURNED ? half(8 * i + 2 * t) | half(8 * i + 2 * t + 1) << 16 : lanes(8 * i + g).at[t];
+  return v;
+}
+
 template <int N> Vector<u32, N> load_once(const void* from) { return *static_cast<const Vector<u32, N>*>(from); }
 inline const void* row_address(const void* base, u32 row, u32 pitch) { return (const u8*)base + u64(row) * pitch; }
 inline void copy_async(Words4* to, const void* from, bool valid) { *to = valid ? load_once<4>(from) : Words4{}; }
@@ -68,17 +79,19 @@ inline void record_latest_time(u64* latest) { *latest = nanoseconds(); }
 inline u64 parameter(const u64&, u32 index) { return *static_cast<u64*>(emulator::arguments[index]); }
 template <class T> T* global_pointer(u64 address) { return reinterpret_cast<T*>(address); }
 
-template <class H, int USED, int ALL> void wide_mma(float (&d)[ALL][4], const u32 (&a)[4], const Words4* b, bool add) {
+template <class H, int USED, int PANEL = 0, int ALL>
+void wide_mma(float (&d)[ALL][4], const u32 (&a)[4], const Words4* b, bool add) {
   const int g = emulator::thread() % 32 / 4, t = emulator::thread() % 4;
   for (int j = 0; j < USED; ++j) {
-    const auto piece = [&](int i) {
-      const u64 address = reinterpret_cast<u64>(b + 8 * (8 * j + g) + i);
-      return reinterpret_cast<const u32*>(address ^ (address >> 7 & 7) << 4)[t];
+    const auto half = [&](int k) -> u32 {
+      const u64 address = reinterpret_cast<u64>(b + (PANEL ? j / 8 * PANEL + 8 * k + j % 8 : 8 * (8 * j + g) + k / 8));
+      return reinterpret_cast<const u16*>(address ^ (address >> 7 & 7) << 4)[PANEL ? g : k % 8];
     };
     if (!add) memset(d[j], 0, sizeof d[j]);
-    mma<H>(d[j], a, piece(0), piece(1));
+    mma<H>(d[j], a, half(2 * t) | half(2 * t + 1) << 16, half(2 * t + 8) | half(2 * t + 9) << 16);
   }
 }
 inline void wide_begin() {}
-template <int> void wide_end() {}
+inline void wide_close() {}
+template <int> void wide_wait() {}
 template <int, class D> void wide_ready(D&) {}

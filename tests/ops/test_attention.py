@@ -36,10 +36,10 @@ def check(arrays, **options):
     np.testing.assert_allclose(exact(got), expected(*arrays, 0.2, **options), rtol=tolerance, atol=tolerance)
 
 
-@pytest.mark.parametrize(("dk", "dv"), [(64, 64), (128, 128), (192, 128), (256, 256)])
+@pytest.mark.parametrize(("dk", "dv"), [(64, 64), (96, 64), (128, 128), (192, 192), (192, 128), (256, 256)])
 def test_causal(kernels, dk, dv):
     dtype = mx.float16 if kernels.endswith("75") or dk == 64 else mx.bfloat16
-    for queries, keys in ((2, 2), (70, 70), (5, 131)):
+    for queries, keys in ((2, 2), (70, 70), (5, 131), (140, 400)):
         check(operands(queries, keys, dk, dv, dtype), mask="causal")
 
 
