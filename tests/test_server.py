@@ -7,11 +7,12 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager
 from http.client import HTTPConnection
 from itertools import islice
 
 import mlx_lm
+import numpy as np
 import pytest
 from tiny_checkpoint import write_tiny_checkpoint
 
@@ -47,16 +48,21 @@ class Server:
                     return
             time.sleep(0.1)
 
-    def stream(self, prompt, max_tokens=TOKENS, **options):
-        """Yield the pieces of an answer. Closing the generator hangs up."""
-        body = {"prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "stream": True, **options}
+    @contextmanager
+    def post(self, prompt, max_tokens=TOKENS, **options):
+        body = {"prompt": prompt, "max_tokens": max_tokens, "temperature": 0, **options}
         with closing(HTTPConnection("127.0.0.1", self.port, timeout=240)) as connection:
             connection.request("POST", "/v1/completions", json.dumps(body))
             with connection.getresponse() as response:
                 assert response.status == 200
-                for line in response:
-                    if line.startswith(b"data: {"):
-                        yield json.loads(line.removeprefix(b"data: "))["choices"][0]["text"]
+                yield response
+
+    def stream(self, *args, **options):
+        """Yield the pieces of an answer. Closing the generator hangs up."""
+        with self.post(*args, stream=True, **options) as response:
+            for line in response:
+                if line.startswith(b"data: {"):
+                    yield json.loads(line.removeprefix(b"data: "))["choices"][0]["text"]
 
     def answer(self, prompt):
         return "".join(self.stream(prompt))
@@ -76,6 +82,7 @@ def server(backend, checkpoint):
     server = Server(checkpoint)
     with server.process:
         yield server
+        server.process.kill()
 
 
 def test_one_client_then_eight_then_one_that_hangs_up(server, checkpoint, monkeypatch):
@@ -95,3 +102,22 @@ def test_one_client_then_eight_then_one_that_hangs_up(server, checkpoint, monkey
     assert begun + "".join(beside) == expected[2]
     assert server.answer(PROMPTS[1]) == expected[1]
     assert server.stop()["step"]["replays"] >= TOKENS
+
+
+def test_each_client_gets_its_own_sampling_and_log_probabilities(server, checkpoint):
+    model, tokenizer = mlx_lm.load(str(checkpoint))
+    steps = list(mlx_lm.stream_generate(model, tokenizer, PROMPTS[0], max_tokens=12))
+    text, chosen = "".join(step.text for step in steps), [step.logprobs[step.token].item() for step in steps]
+
+    def ask(options):
+        with server.post(PROMPTS[0], 12, **options) as response:
+            return json.load(response)["choices"][0]
+
+    server.wait_until_listening()
+    for unbatched in ({}, {"seed": 1}):
+        kinds = [{}, {}, {"logprobs": True}, {"temperature": 100.0}]
+        with ThreadPoolExecutor(len(kinds)) as pool:
+            plain, again, reported, hot = pool.map(ask, [kind | unbatched for kind in kinds])
+        assert plain["text"] == again["text"] == reported["text"] == text != hot["text"]
+        assert not plain.get("logprobs")
+        np.testing.assert_allclose([each["logprob"] for each in reported["logprobs"]["content"]], chosen, atol=0.05)
