@@ -111,6 +111,37 @@ def test_a_smaller_request_works_after_running_out_of_memory(script):
     assert re.search("out of memory|Unable to allocate", script(source))
 
 
+@pytest.mark.parametrize("backend", [pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
+@pytest.mark.parametrize("cached", [0, 1 << 30])
+def test_generation_survives_running_out_of_memory_at_any_point(script, cached):
+    """The process gets a small pool of its own, so the card stays free. Each attempt has a little more room."""
+    source = f"""
+        import ctypes, itertools, struct
+        from cupy import cuda
+
+        expected, driver, pool = generate(), ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+        mx.synchronize(), mx.clear_cache(), mx.set_cache_limit({cached})
+        properties = struct.pack("4i2Q56x", 1, 0, 1, 0, 0, 32 << 20)  # Pinned, on device 0, and at most this size.
+        assert not driver.cuMemPoolCreate(ctypes.byref(pool), properties) and not driver.cuDeviceSetMemPool(0, pool)
+        ballast = []
+        try:
+            while len(ballast) < 1 << 16:
+                ballast.append(cuda.runtime.mallocAsync(16 << 10, 0))
+        except cuda.runtime.CUDARuntimeError:
+            pass
+        for failures in itertools.count():
+            try:
+                assert generate() == expected
+                break
+            except RuntimeError as error:
+                assert "out of memory" in str(error), error
+            mx.synchronize(), mx.clear_cache()
+            cuda.runtime.freeAsync(ballast.pop(), 0), cuda.runtime.deviceSynchronize()
+        print(failures)
+        """
+    assert int(script(source)) > 10
+
+
 def test_a_step_that_runs_out_of_memory_can_be_repeated(backend):
     model = tiny_models.build("qwen3_moe")
 
