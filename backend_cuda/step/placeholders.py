@@ -78,7 +78,7 @@ def _is_genuine(owner: Any, name: str) -> bool:
 
 def _either(placeholder: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
     def function(*args: Any, **kwargs: Any) -> Any:
-        if _recording.marker is None:
+        if not is_recording():
             return original(*args, **kwargs)
         kwargs.pop("stream", None)
         return placeholder(*args, **kwargs)

@@ -26,21 +26,72 @@ def write_groups(body: Body, values: Values, root: Node) -> None:
         body.emit(f"group_items<{size(matrices)}, {groups}, {width - 1}>({arguments}, {values.pointer(root, False)});")
 
 
+class _Items:
+    """Each block multiplies the columns of one item."""
+
+    scattered = False
+    """Whether a block must look up where its columns are."""
+
+    def __init__(self, body: Body, values: Values, root: Node) -> None:
+        self._body, self._values, self._root = body, values, root
+        x, self._matrices, *_ = root.inputs
+        (self._items, self.columns, _), self.tokens = x.shape, root.shape[1]
+
+    def blocks_for_each(self, blocks: int) -> int:
+        return blocks // self._items
+
+    def matrix(self, item: Index) -> str:
+        return self._values.at(self._matrices, (item,))
+
+    def x_row(self, item: Index, lane: Index, is_staged: bool) -> str:
+        first = item * self.columns
+        return f"({lane} < {self.columns} ? {first + lane} : -1)" if is_staged else f"{first}"
+
+    def place(self, item: Index, token: Index) -> tuple[Index, Index]:
+        return item, token
+
+
+class _Groups(_Items):
+    """Each block multiplies a group of items that share a matrix. A missing member's number is past the last."""
+
+    scattered = True
+
+    def __init__(self, body: Body, values: Values, root: Node) -> None:
+        super().__init__(body, values, root)
+        self.columns, self.tokens = GROUP_COLUMNS, GROUP_COLUMNS // root.attrs["terms"]
+
+    def blocks_for_each(self, blocks: int) -> int:
+        items, count = self._items, prod(self._root.inputs[2].shape[:-2])
+        return int(blocks * GROUP_WAVES * items / (count * (1 - (1 - 1 / count) ** items))) // items  # Random routes.
+
+    def matrix(self, item: Index) -> str:
+        return self._values.at(self._matrices, (item, ZERO))
+
+    def x_row(self, item: Index, lane: Index, is_staged: bool) -> str:
+        terms = self._root.attrs["terms"]
+        token, term = divmod(divmod(lane, self.columns)[1], terms)
+        self._body.emit(f"if ({self._member(item, ZERO)} == {self._items}u) return;")
+        missing, member = "-1" if is_staged else f"{self._member(item, ZERO)} * {terms}", self._member(item, token)
+        exists = f"{lane} < {self.columns} && {member} < {self._items}"
+        return self._body.let("int", f"{exists} ? {member} * {terms} + {term} : {missing}")
+
+    def place(self, item: Index, token: Index) -> tuple[Index, Index]:
+        return variable(self._member(item, token), self._items + 1), ZERO
+
+    def _member(self, item: Index, number: Index) -> str:
+        return self._values.at(self._matrices, (item, number + 1))
+
+
 def write(body: Body, values: Values, root: Node, blocks: int, shared_bytes: int) -> None:
     """Spread over about ``blocks`` blocks at a time, each with up to ``shared_bytes``."""
     x, matrices, *packed = root.inputs
-    (items, columns, k), (_, tokens, n), format, terms = x.shape, root.shape, root.attrs["format"], root.attrs["terms"]
-    if grouped := matrices.op == "groups":
-        columns, tokens = GROUP_COLUMNS, GROUP_COLUMNS // terms
-        count = prod(packed[0].shape[:-2])
-        blocks = int(blocks * GROUP_WAVES * items / (count * (1 - (1 - 1 / count) ** items)))  # For random routes.
-    plan, half = planner.share_rows(format, n, k, columns, blocks // items), C_TYPES[x.dtype]
+    k, n, format, terms = x.shape[2], root.shape[2], root.attrs["format"], root.attrs["terms"]
+    work = (_Groups if matrices.op == "groups" else _Items)(body, values, root)
+    columns, half = work.columns, C_TYPES[x.dtype]
+    plan = planner.share_rows(format, n, k, columns, work.blocks_for_each(blocks))
     item, part = body.spread([matrices.shape[0], ceil_div(n, plan.block_rows)])
     first, sums = part * plan.block_rows, body.reserve(planner.shared_bytes(plan, format))
     pairing = planner.pairing(format, x.dtype, root.dtype)
-
-    def member(number: Index) -> str:
-        return values.at(matrices, (item, number + 1))
 
     stored, rings_bytes = x, WARPS * planner.slab_bytes(format, plan.rows, plan.depth)
     while stored.op == "reshape" and not body.schedule.is_read(stored, body.phase):
@@ -60,17 +111,10 @@ def write(body: Body, values: Values, root: Node, blocks: int, shared_bytes: int
 
     with body.step(inline=True) as start:
         addresses = ", ".join(values.address(each) for each in (*packed, packed[-1], packed[-1])[:3])
-        matrix = values.at(matrices, (item, ZERO) if grouped else (item,))
+        matrix = work.matrix(item)
         # A lane knows the row of x for one column: to copy it, or else to read it at each turn.
         lane = variable("(threadIdx.x % 32)" if is_staged else "(threadIdx.x % 32 / 4)", 32)
-        if grouped:
-            token, term = divmod(divmod(lane, columns)[1], terms)
-            body.emit(f"if ({member(ZERO)} == {items}u) return;")
-            missing = "-1" if is_staged else f"{member(ZERO)} * {terms}"
-            exists = f"{lane} < {columns} && {member(token)} < {items}"
-            x_row = body.let("int", f"{exists} ? {member(token)} * {terms} + {term} : {missing}")
-        else:
-            x_row = f"({lane} < {columns} ? {item * columns + lane} : -1)" if is_staged else f"{item * columns}"
+        x_row = work.x_row(item, lane, is_staged)
         room = shared_bytes - body.shared_bytes - _SPARE_BYTES
         stages = planner.with_stages(replace(plan, tiles=0), format, room).stages
         sizes = f"{k}, {columns}, {plan.rows}, {plan.depth}, {stages}"
@@ -83,15 +127,16 @@ def write(body: Body, values: Values, root: Node, blocks: int, shared_bytes: int
             f"least({n} - int({first}), {plan.block_rows}), {plan.ways.bit_length() - 1});",
         )
     if is_stored and is_staged:
-        with body.step(*[start] * grouped, inline=True) as step:
+        with body.step(*[start] * work.scattered, inline=True) as step:
             body.emit(f"{kind}::stage<{pitch}>({staged}, {values.address(stored)}, {x_row});")
         staging.append(step)
     with body.step(start, *staging, inline=True) as product:
         source = staged if is_staged else f"{values.address(stored)} + {x_row} * {2 * k}u"
-        body.emit(f"{kind}::multiply<{pitch * (is_staged or not grouped)}, {is_staged:d}>({shared}, {source}, {sums});")
+        stride = pitch * (is_staged or not work.scattered)
+        body.emit(f"{kind}::multiply<{stride}, {is_staged:d}>({shared}, {source}, {sums});")
 
-    with body.step(product), body.loop((tokens, plan.block_rows)) as [(token, row)]:
-        place = (variable(member(token), items + 1), ZERO, first + row) if grouped else (item, token, first + row)
+    with body.step(product), body.loop((work.tokens, plan.block_rows)) as [(token, row)]:
+        place = (*work.place(item, token), first + row)
         table, ways = f"Sums<{columns}, {plan.rows}>", f"{plan.ways}, {min(plan.ways, ceil_div(k, plan.depth))}"
         with body.inside(place, root.shape):
             values.assume(root, place, f"{table}::total<{terms}>(local<{table}>({sums}), {ways}, {token}, {row})")
