@@ -1,14 +1,17 @@
-// Attention over a prompt. A block takes QUERIES of one head, 16 to a warp, and walks the keys KEYS at a time. While it
-// weighs one run of keys, the tensor cores add up the values of the run before, and the next run is on its way.
+// Attention over a prompt. A block takes QUERIES of one head, 16 to a warp, and walks the keys KEYS at a time. Its two
+// halves take turns: while one has the tensor cores, the other weighs its scores.
 //
 // Parameters: H, a half-precision type; DK and DV, the heads' widths; QUERIES; KEYS; CAUSAL; SINKS; MASKED, and the
-// MASK's type; HOPPER, whether to use its wide MMA.
+// MASK's type; HOPPER, whether to use its wide MMA; BLOCKS, how many should fit on a multiprocessor.
 // q and out are [batch, query, head, width], k and v [batch, head, key, width].
 #include "reduce.cuh"
 #include "tile.cuh"
 
 constexpr int THREADS = 2 * QUERIES, PART = DV % 128 ? 8 : 16, PARTS = DV / 8 / PART;
-constexpr float LOWEST = -3.4028235e38f;
+constexpr float LOWEST = -3.4028235e38f, LOG2_E = 1.442695041f;
+constexpr float UNIT = MASKED ? 1 : LOG2_E;  // Of the scores. A mask's lowest value would overflow in the faster one.
+
+DEVICE float weight_of(float score) { return fast_exp2(score * (LOG2_E / UNIT)); }
 
 using Keys = Tile<H, KEYS, DK, HOPPER>;
 using Values = Tile<H, KEYS, DV, HOPPER>;
@@ -17,7 +20,7 @@ struct Tiles {
   Values values[2];
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
     KERNEL(const H* q, const H* k, const H* v, const MASK* mask, const H* sinks, H* out, int queries, int keys, int repeats,
            int mask_batch, int mask_head, int mask_query, float scale) {
   Tiles& tiles = *reinterpret_cast<Tiles*>(shared_bytes());
@@ -30,10 +33,11 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 
   const auto row = [&](int r) { return least(own + 8 * r, queries - 1); };
   const auto place = [&](int r) { return u64(batch * queries + row(r)) * heads + head; };
+  const float sink = SINKS ? sinks[head] * UNIT : LOWEST;
   u32 a[DK / 16][4], weights[KEYS / 16][4];
-  float largest[2], total[2], shrink[2], scores[KEYS / 8][4], sums[PARTS][PART][4] = {};
+  float largest[2], total[2], scores[KEYS / 8][4], sums[PARTS][PART][4] = {};
   UNROLL for (int r = 0; r < 2; ++r) {
-    largest[r] = SINKS ? fmaxf(sinks[head], LOWEST) : LOWEST, total[r] = SINKS && t == 0 ? fast_exp(sinks[head] - largest[r]) : 0;
+    largest[r] = fmaxf(sink, LOWEST), total[r] = SINKS && t == 0 ? weight_of(sink - largest[r]) : 0;
     const H* pairs = q + place(r) * DK + 2 * t;
     UNROLL for (int i = 0; i < DK / 8; ++i) a[i / 2][i % 2 * 2 + r] = pairs[8 * i].bits | u32(pairs[8 * i + 1].bits) << 16;
   }
@@ -41,11 +45,11 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const auto request_after = [&](int run) {
     const int first = run * KEYS, next = first + KEYS;
     if (run + 1 < runs) tiles.keys[(run + 1) & 1].request<THREADS>(k + u64(next) * DK, keys - next);
-    tiles.values[run & 1].request<THREADS>(v + u64(first) * DV, keys - first);
+    if (run < runs) tiles.values[run & 1].request<THREADS>(v + u64(first) * DV, keys - first);
   };
   const auto weigh = [&](int run) {
     const int first = run * KEYS;
-    UNROLL for (int i = 0; i < KEYS / 2; ++i) scores[i / 4][i % 4] *= scale;
+    UNROLL for (int i = 0; i < KEYS / 2; ++i) scores[i / 4][i % 4] *= scale * UNIT;
     if (MASKED || first + KEYS > (CAUSAL ? earlier + start + 1 : keys)) {
       UNROLL for (int i = 0; i < KEYS / 2; ++i) {
         const int r = i % 4 / 2, ahead = i / 4 * 8 + i % 2;
@@ -64,35 +68,33 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       top = warp_reduce<4>(top, [](float a, float b) { return fmaxf(a, b); });
       UNROLL for (int i = 0; i < KEYS / 4; ++i) {
         float& score = scores[i / 2][2 * r + i % 2];
-        sum += score = fast_exp(score - top);
+        sum += score = weight_of(score - top);
       }
-      shrink[r] = fast_exp(largest[r] - top), largest[r] = top, total[r] = total[r] * shrink[r] + sum;
+      const float shrink = weight_of(largest[r] - top);
+      largest[r] = top, total[r] = total[r] * shrink + sum;
+      UNROLL for (int i = 0; i < DV / 4; ++i) sums[i / 2 / PART][i / 2 % PART][2 * r + i % 2] *= shrink;
     }
-  };
-  const auto finish_sums = [&] { UNROLL for (auto& part : sums) Values::finish<0>(part); };
-  const auto settle = [&] {
-    finish_sums();
     UNROLL for (int i = 0; i < KEYS / 4; ++i) weights[i / 4][i % 4] = round_pair<H>(scores[i / 2][i % 2 * 2], scores[i / 2][i % 2 * 2 + 1]);
-    UNROLL for (int i = 0; i < DV / 2; ++i) sums[i / 4 / PART][i / 4 % PART][i % 4] *= shrink[i % 4 / 2];
-    wait_for_copies(), __syncthreads();
   };
+  const auto finish_sums = [&] { UNROLL for (auto& part : sums) Values::finish(part); };
 
+  // Between two barriers, the early half multiplies and then weighs, and the late half weighs and then multiplies.
+  const bool late = __shfl_sync(ALL_LANES, threadIdx.x / 128 % 2, 0);  // So the compiler knows that a warp agrees.
   wait_for_copies(), __syncthreads();
-  tiles.keys[0].times_rows(scores, a);
-  request_after(0);
-  Keys::finish<0>(scores);
-  weigh(0);
-  _Pragma("unroll 1") for (int run = 1; run < runs; ++run) {
-    settle();  // At the loop's end, the compiler would move its wait ahead of the weighing.
-    tiles.keys[run & 1].times_rows(scores, a);
-    tiles.values[(run - 1) & 1].times_columns(sums, weights);
-    request_after(run);
-    Keys::finish<1>(scores);
+  if (late) request_after(0);
+  tiles.keys[0].times_rows(scores, a), Keys::finish(scores);
+  _Pragma("unroll 1") for (int run = 0;; ++run) {
+    if (late) wait_for_copies(), sync_anywhere();
+    request_after(run + late);
     weigh(run);
+    if (!late) wait_for_copies(), sync_anywhere();
+    if (run + 1 == runs) break;
+    tiles.values[run & 1].times_columns(sums, weights);
+    if constexpr (DV > 128) finish_sums();  // The scores need the weights' registers.
+    tiles.keys[(run + 1) & 1].times_rows(scores, a);
+    finish_sums(), Keys::finish(scores);
   }
-  settle();
-  tiles.values[(runs - 1) & 1].times_columns(sums, weights);
-  finish_sums();
+  tiles.values[(runs - 1) & 1].times_columns(sums, weights), finish_sums();
 
   UNROLL for (int r = 0; r < 2; ++r) {
     const float share = 1 / warp_reduce<4>(total[r], Sum{});

@@ -50,9 +50,9 @@ template <class H> DEVICE u32 round_pair(float low, float high) {
 #endif
 }
 
-// __expf without its care for results under 1e-38, which takes three more instructions.
-DEVICE float fast_exp(float x) {
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.442695041f));
+// exp2f without its care for results under 1e-38, which takes three more instructions.
+DEVICE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 
@@ -181,6 +181,9 @@ DEVICE void wait_for_copies() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");  // wide_mma reads through another proxy.
 #endif
 }
+
+// A barrier for the whole block that, unlike __syncthreads, warps may reach at different places in the code.
+DEVICE void sync_anywhere() { asm volatile("barrier.sync 0;" ::: "memory"); }
 
 // Ask for `bytes` to be brought into L2. `thread` of `threads` does its share.
 DEVICE void prefetch(const void* from, u32 bytes, u32 thread, u32 threads) {

@@ -24,7 +24,7 @@ template <class H, int ROWS, int WIDTH, bool HOPPER> struct Tile {
     }
   }
 
-  // d = a * transpose(this), for each warp's 16 rows. Both products run in the background, until `finish`.
+  // d = a * transpose(this), for each warp's 16 rows.
   DEVICE void times_rows(float (&d)[ROWS / 8][4], const u32 (&a)[WIDTH / 16][4]) {
     if constexpr (HOPPER) wide_begin();
     UNROLL for (int k = 0; k < WIDTH / 16; ++k) {
@@ -38,7 +38,6 @@ template <class H, int ROWS, int WIDTH, bool HOPPER> struct Tile {
         }
       }
     }
-    if constexpr (HOPPER) wide_close();
   }
 
   // d += a * this, with the columns in parts of N.
@@ -56,12 +55,11 @@ template <class H, int ROWS, int WIDTH, bool HOPPER> struct Tile {
         }
       }
     }
-    if constexpr (HOPPER) wide_close();
   }
 
-  // Wait for the product that writes d. LATER ones may still run.
-  template <int LATER, int N> static DEVICE void finish(float (&d)[N][4]) {
-    if constexpr (HOPPER) wide_wait<LATER>(), wide_ready<N>(d);
+  // Both products run in the background. Call this before reading d.
+  template <int N> static DEVICE void finish(float (&d)[N][4]) {
+    if constexpr (HOPPER) wide_close(), wide_wait<0>(), wide_ready<N>(d);
   }
 
  private:

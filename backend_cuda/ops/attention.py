@@ -22,7 +22,7 @@ WHOLE_CHUNKS = 512
 MOST_WORK = 2 * 10**11
 """So it does, within one prompt, from this many multiplications."""
 
-_WIDEST = 256
+_WIDEST, _QUERIES = 256, 128
 
 
 def attention(q: mx.array, k: mx.array, v: mx.array, **options: Any) -> mx.array:
@@ -42,27 +42,28 @@ def attention(q: mx.array, k: mx.array, v: mx.array, **options: Any) -> mx.array
     mask = mask if mask is None or mask.dtype == mx.bool_ else mask.astype(q.dtype)
     shape = (1, 1, 1, 1, *(() if mask is None else mask.shape))[-4:]
     strides = [prod(shape[axis + 1 :]) * (shape[axis] > 1) for axis in range(3)]
-    tile, step = _tiles(dk, dv, gpu)
+    step, resident = _tiles(dk + dv, gpu)
     types = {"H": q.dtype, "MASK": q.dtype if mask is None else mask.dtype}
     flags = {"CAUSAL": causal, "MASKED": mask is not None, "SINKS": sinks is not None, "HOPPER": gpu.hopper}
     unread = on_device(0.0, q.dtype)
     x = q.swapaxes(1, 2)  # Attention layers transpose before and after this, so neither needs a copy.
-    [y] = kernel("attention", gpu, DK=dk, DV=dv, QUERIES=tile, KEYS=step, **types, **flags)(
+    [y] = kernel("attention", gpu, DK=dk, DV=dv, QUERIES=_QUERIES, KEYS=step, BLOCKS=resident, **types, **flags)(
         [x, k, v, *(unread if each is None else each for each in (mask, cast(sinks, q.dtype)))],
         [(batch, queries, heads, dv)],
         [q.dtype],
         [queries, keys, heads // key_heads, *strides, float(options["scale"])],
-        blocks=(heads, ceil_div(queries, tile), batch),
-        threads=2 * tile,
+        blocks=(heads, ceil_div(queries, _QUERIES), batch),
+        threads=2 * _QUERIES,
         shared=4 * step * (ceil_div(dk, 64) * 64 + dv),
     )
     return y.swapaxes(1, 2)
 
 
-def _tiles(dk: int, dv: int, gpu: Gpu) -> tuple[int, int]:
-    """Return the queries of a block, and the keys that it takes at a time. A thread's registers limit those."""
-    keys = 128 if dk + dv <= 256 and gpu.hopper else 64 if dk + dv <= (384 if gpu.hopper else 256) else 32
-    return 128, keys
+def _tiles(width: int, gpu: Gpu) -> tuple[int, int]:
+    """Return the keys that a block takes at a time, and the blocks on a multiprocessor. Registers limit both."""
+    if gpu.hopper:
+        return (64, 2) if width <= 128 else (128 if width <= 320 else 64, 1)
+    return 64 if width <= 256 else 32, 1
 
 
 def _fits(q: mx.array, k: mx.array, v: mx.array, causal: bool, mask: mx.array | None, gpu: Gpu) -> bool:

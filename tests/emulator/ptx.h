@@ -10,7 +10,7 @@ inline u16 float_to_bf16(float value) {
 inline float round_to_bf16(float value) { return __uint_as_float(u32(float_to_bf16(value)) << 16); }
 
 template <class H> u32 round_pair(float low, float high) { return H(low).bits | u32(H(high).bits) << 16; }
-inline float fast_exp(float x) { return expf(x); }
+inline float fast_exp2(float x) { return exp2f(x); }
 inline u32 and_or(u32 a, u32 mask, u32 b) { return (a & mask) | b; }
 
 template <class H> float half_of(u32 pair, int half) {
@@ -61,6 +61,7 @@ template <int N> void stream_async(void* to, const void* from, bool valid) {
 inline void close_copies() {}
 template <int> void wait_for_oldest_copies() {}
 inline void wait_for_copies() {}
+inline void sync_anywhere() { __syncthreads(); }
 
 inline u32 warp_max(u32 value) {
   const auto lanes = emulator::exchange(value);
