@@ -10,8 +10,9 @@ import mlx.core as mx
 
 from backend_cuda.runtime import device
 
-SHORTEST_PROMPT = 256
-_PRODUCTS = 12  # Between one submission and the next: about a layer.
+SHORTEST_PROMPT = 64
+_PRODUCTS = 12  # At least, between one submission and the next: about a layer.
+_ROWS = 4096  # Of all those products together, so that a submission is worth its cost.
 
 crowding: WeakSet[Any] = WeakSet()
 """What fills the GPU's memory. While any of it lives, each product is submitted alone, so that few buffers are held."""
@@ -19,7 +20,7 @@ crowding: WeakSet[Any] = WeakSet()
 
 class _Pace(threading.local):
     submitted: list[mx.array] | None = None
-    products = 0
+    products = period = 0
     states: list[tuple[list[Any], list[Any]]]
 
 
@@ -29,7 +30,7 @@ _pace = _Pace()
 @contextmanager
 def paced(tokens: int, caches: Any) -> Iterator[None]:
     """Submit a model's work as it is built, if the prompt is long. Elsewhere, ops stay lazy."""
-    before, _pace.products = _pace.submitted, 0
+    before, _pace.products, _pace.period = _pace.submitted, 0, max(_PRODUCTS, _ROWS // max(tokens, 1))
     _pace.submitted = [] if tokens >= SHORTEST_PROMPT and device.target() else None
     lists = (getattr(cache, "cache", None) for cache in caches) if _pace.submitted is not None else ()
     _pace.states = [(states, list(states)) for states in lists if type(states) is list]
@@ -44,7 +45,7 @@ def reached(x: mx.array) -> None:
     if (submitted := _pace.submitted) is None:
         return
     _pace.products += 1
-    if crowding or _pace.products % _PRODUCTS == 1:
+    if crowding or _pace.products % _pace.period == 1:
         mx.async_eval(x, *_new_states())
         submitted.append(x)
         if len(submitted) > (1 if crowding else 2):  # Queued work keeps its buffers.
