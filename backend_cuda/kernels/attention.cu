@@ -72,29 +72,24 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
       }
       const float shrink = weight_of(largest[r] - top);
       largest[r] = top, total[r] = total[r] * shrink + sum;
+      if (DV <= 128 && !warp_max(shrink != 1)) continue;  // Wider heads have no register to spare.
       UNROLL for (int i = 0; i < DV / 4; ++i) sums[i / 2 / PART][i / 2 % PART][2 * r + i % 2] *= shrink;
     }
     UNROLL for (int i = 0; i < KEYS / 4; ++i) weights[i / 4][i % 4] = round_pair<H>(scores[i / 2][i % 2 * 2], scores[i / 2][i % 2 * 2 + 1]);
   };
-  const auto finish_sums = [&] { UNROLL for (auto& part : sums) Values::finish(part); };
 
   // Between two barriers, the early half multiplies and then weighs, and the late half weighs and then multiplies.
   const bool late = __shfl_sync(ALL_LANES, threadIdx.x / 128 % 2, 0);  // So the compiler knows that a warp agrees.
-  wait_for_copies(), __syncthreads();
-  if (late) request_after(0);
-  tiles.keys[0].times_rows(scores, a), Keys::finish(scores);
+  if (late) wait_for_copies(), sync_anywhere(), request_after(0);
   _Pragma("unroll 1") for (int run = 0;; ++run) {
+    if (!late) wait_for_copies(), sync_anywhere();
+    if (run) tiles.values[(run - 1) & 1].times_columns(sums, weights);
+    if (run == runs) break;
+    tiles.keys[run & 1].times_rows(scores, a);
     if (late) wait_for_copies(), sync_anywhere();
     request_after(run + late);
     weigh(run);
-    if (!late) wait_for_copies(), sync_anywhere();
-    if (run + 1 == runs) break;
-    tiles.values[run & 1].times_columns(sums, weights);
-    if constexpr (DV > 128) finish_sums();  // The scores need the weights' registers.
-    tiles.keys[(run + 1) & 1].times_rows(scores, a);
-    finish_sums(), Keys::finish(scores);
   }
-  tiles.values[(runs - 1) & 1].times_columns(sums, weights), finish_sums();
 
   UNROLL for (int r = 0; r < 2; ++r) {
     const float share = 1 / warp_reduce<4>(total[r], Sum{});

@@ -247,8 +247,7 @@ DEVICE u64 parameter(const u64& first, u32 index) {
 template <class T> DEVICE T* global_pointer(u64 address) { return static_cast<T*>(__cvta_global_to_generic(address)); }
 
 // Hopper only: d (64 x 8 USED) = a (64x16) * b, plus d if `add`. Four warps call it, each with 16 rows as for `mma`.
-// It runs in the background: put calls between `wide_begin` and `wide_close`, and read d only after `wide_wait` and
-// `wide_ready`.
+// It runs in the background: put calls between `wide_begin` and `wide_end`, and read d only after `wide_ready`.
 //
 // b points into a tile of shared memory that is aligned to 1,024 bytes. It has 128 bytes per column, and column c
 // keeps its 16-byte piece p at p ^ c % 8. If PANEL is given, those lines are b's rows instead, and each further 64
@@ -286,8 +285,9 @@ DEVICE void wide_mma(float (&d)[ALL][4], const u32 (&a)[4], const Words4* b, boo
 template <int = 0> DEVICE void wide_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
 // Close a batch, and wait until at most PENDING batches still run.
-template <int = 0> DEVICE void wide_close() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-template <int PENDING> DEVICE void wide_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+template <int PENDING> DEVICE void wide_end() {
+  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
 
 // Keep the compiler from reading d before the wait.
 template <int USED, int ALL> DEVICE void wide_ready(float (&d)[ALL][4]) {

@@ -169,10 +169,10 @@ template <class F, class H, int ROWS, int DEPTH, int K, bool PRECISE, Pairing PA
           }
           if constexpr (SUMS_X) wide_mma<H, USED>(x_sum, ones, b, h);
         }
-        wide_close(), wide_wait<1>();
+        wide_end<1>();
       }
       if (!PRECISE && first + CHUNKS < DEPTH / 32) continue;
-      wide_wait<0>();
+      wide_end<0>();
       if constexpr (SUMS_X) wide_ready<USED>(x_sum);
       UNROLL for (int tile = 0; tile < TILES; ++tile) {
         wide_ready<USED>(PRECISE ? part[tile] : sums[tile]);

@@ -38,6 +38,7 @@ template <class H, int ROWS, int WIDTH, bool HOPPER> struct Tile {
         }
       }
     }
+    finish(d);
   }
 
   // d += a * this, with the columns in parts of N.
@@ -55,14 +56,14 @@ template <class H, int ROWS, int WIDTH, bool HOPPER> struct Tile {
         }
       }
     }
-  }
-
-  // Both products run in the background. Call this before reading d.
-  template <int N> static DEVICE void finish(float (&d)[N][4]) {
-    if constexpr (HOPPER) wide_close(), wide_wait<0>(), wide_ready<N>(d);
+    UNROLL for (auto& part : d) finish(part);
   }
 
  private:
+  template <int N> static DEVICE void finish(float (&d)[N][4]) {
+    if constexpr (HOPPER) wide_end<0>(), wide_ready<N>(d);
+  }
+
   DEVICE Words4& unit(u32 row, u32 number) { return panels[number / 8][row][number % 8 ^ row % 8]; }
 
   template <bool TURNED> static DEVICE void two_products(float (&d0)[4], float (&d1)[4], const u32 (&a)[4], const Words4& row) {

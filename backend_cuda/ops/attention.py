@@ -17,11 +17,6 @@ from backend_cuda.runtime.launch import ceil_div, kernel
 from backend_cuda.runtime.probe import Gpu
 from backend_cuda.runtime.tracing import transforming
 
-WHOLE_CHUNKS = 512
-"""Lengths that are multiples of this recur, as mlx-lm cuts long prompts. cuDNN's faster kernel then repays its plan."""
-MOST_WORK = 2 * 10**11
-"""So it does, within one prompt, from this many multiplications."""
-
 _WIDEST, _QUERIES = 256, 128
 
 
@@ -32,11 +27,9 @@ def attention(q: mx.array, k: mx.array, v: mx.array, **options: Any) -> mx.array
         return out
     mask, sinks = options.get("mask"), options.get("sinks")
     causal, mask = (mask == "causal", None) if isinstance(mask, str) else (False, mask)
-    if (
-        out.dtype != q.dtype
-        or not _fits(q, k, v, causal, mask, gpu)
-        or _suits_cudnn(q, v, causal or mask is not None, gpu)
-    ):
+    # With no mask, the caller is an encoder or a diffusion model, whose shapes recur and so repay a plan.
+    suits_cudnn = not causal and mask is None and gpu.arch >= 80 and max(q.shape[3], v.shape[3]) <= 128
+    if suits_cudnn or out.dtype != q.dtype or not _fits(q, k, v, causal, mask, gpu):
         return out
     (batch, heads, queries, dk), (_, key_heads, keys, dv) = q.shape, v.shape
     mask = mask if mask is None or mask.dtype == mx.bool_ else mask.astype(q.dtype)
@@ -72,10 +65,3 @@ def _fits(q: mx.array, k: mx.array, v: mx.array, causal: bool, mask: mx.array | 
     wide = dk % 32 == dv % 64 == 0 and max(dk, dv) <= _WIDEST and k.shape[:3] == v.shape[:3]
     bounded = q.size * v.size > 0 and batch < 2**16 and batch * queries < 2**21 and not (causal and queries > keys)
     return typed and wide and bounded and (mask is None or (mask.shape[-1:] == (keys,) and mask.size < 2**31))
-
-
-def _suits_cudnn(q: mx.array, v: mx.array, is_prompt: bool, gpu: Gpu) -> bool:
-    """With no mask, the caller is an encoder or a diffusion model, whose shapes recur."""
-    (_, _, queries, dk), (_, _, keys, dv) = q.shape, v.shape
-    recurs = not is_prompt or queries % WHOLE_CHUNKS == keys % WHOLE_CHUNKS == 0
-    return gpu.arch >= 80 and max(dk, dv) <= 128 and (recurs or 2 * q.size * keys > MOST_WORK)

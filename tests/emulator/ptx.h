@@ -93,6 +93,5 @@ void wide_mma(float (&d)[ALL][4], const u32 (&a)[4], const Words4* b, bool add) 
   }
 }
 inline void wide_begin() {}
-inline void wide_close() {}
-template <int> void wide_wait() {}
+template <int> void wide_end() {}
 template <int, class D> void wide_ready(D&) {}
