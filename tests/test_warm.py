@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from importlib.util import find_spec
 
 import pytest
 from processes import TESTS, python
@@ -54,6 +55,12 @@ def test_warm_refuses_what_cannot_work(cpu, capsys):
     for arguments, cause in [(["--context=0"], "at least 1"), (["--batch=-1"], "at least 0"), ([], "needs EDGE0")]:
         assert main(["warm", "model", *arguments]) == 1
         assert cause in capsys.readouterr().err
+
+
+def test_warm_names_what_edge0_lacks(cpu, capsys, monkeypatch, tmp_path):
+    monkeypatch.setattr("backend_cuda.cli.warm.select_backend", lambda: "cuda")
+    assert main(["warm", "--edge0", str(tmp_path / "absent")]) == 1
+    assert ("cannot load the model" if find_spec("edge0") else "needs Edge0's package") in capsys.readouterr().err
 
 
 def test_warm_stops_if_nothing_would_be_kept(capsys, monkeypatch, tmp_path):

@@ -1,6 +1,9 @@
 """Compile a model's kernels ahead of time, into a cache that can be copied to identical devices."""
 
 import argparse
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import backend_cuda
@@ -8,7 +11,7 @@ from backend_cuda.cli import CommandError, demo, select_backend
 from backend_cuda.runtime import cache
 
 _CHUNK = 2048
-"""mlx-lm cuts a prompt into pieces of at most this many tokens."""
+"""mlx-lm and Edge0 cut a prompt into pieces of at most this many tokens."""
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -16,9 +19,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--context", type=int, default=4096, help="most tokens in a prompt and its answer (default: %(default)s)"
     )
-    parser.add_argument(
+    user = parser.add_mutually_exclusive_group()
+    user.add_argument(
         "--batch", type=int, default=0, metavar="N", help="also prepare mlx_lm.server for up to N requests at once"
     )
+    user.add_argument("--edge0", action="store_true", help="prepare Edge0's engine, rather than mlx-lm")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -28,12 +33,38 @@ def run(args: argparse.Namespace) -> None:
         raise CommandError("warm compiles kernels, so it needs EDGE0_BACKEND=cuda")
     if not cache.private_folder("kernels"):
         raise CommandError(f"cannot use the cache in {cache.root()}")
-    model, _ = demo.load(args.model, quantize=False)
+    model = _engine(args.model) if args.edge0 else demo.load(args.model, quantize=False)[0]
     print("Compiling, which can take minutes...", flush=True)
-    fill(model, args.context, args.batch)
+    if args.edge0:
+        fill_for_edge0(model, args.context)
+    else:
+        fill(model, args.context, args.batch)
     size = sum(path.stat().st_size for path in cache.root().rglob("*") if path.is_file())
     compiled = backend_cuda.stats()["cache"].get("compiles", 0)
     print(f"Compiled {compiled} kernels. The cache takes {size / 1e6:.1f} MB in {cache.root()}")
+
+
+def _engine(folder: str) -> Any:
+    if not find_spec("edge0"):
+        raise CommandError("--edge0 needs Edge0's package. See docs/edge0.md")
+    from edge0 import AutoEngine
+
+    try:
+        return AutoEngine.from_pretrained(str(Path(folder).expanduser().resolve(strict=True)))
+    except (OSError, KeyError, ValueError) as error:
+        raise CommandError(f"cannot load the model {folder!r}: {error}") from error
+
+
+def _doublings(context: int) -> list[int]:
+    return [1 << i for i in range((context - 1).bit_length())]
+
+
+def fill_for_edge0(engine: Any, context: int) -> None:
+    """Edge0 runs what it builds, so this skips lengths. Past 64 tokens, those in one run of 16 share their kernels."""
+    lengths = (*range(1, 64), *range(64, _CHUNK + 1, 16))
+    for length in (*(each for each in lengths if each < context + 16), *(each + 2 for each in _doublings(context))):
+        engine.reset()
+        engine.generate([0] * length, replace(engine.cfg.gen, eos_ids=(), max_new_tokens=4))
 
 
 def fill(model: Any, context: int, batch: int) -> None:
@@ -46,7 +77,7 @@ def fill(model: Any, context: int, batch: int) -> None:
 
     for length in range(1, min(context, _CHUNK) + 1):  # Our kernels compile as a graph is built, so none need run.
         model(mx.zeros((1, length), mx.int32), cache=make_prompt_cache(model))
-    doublings = [1 << i for i in range((context - 1).bit_length())]
+    doublings = _doublings(context)
     for length in (1, 2, *(each + 2 for each in doublings)):  # MLX's own compile only when they run.
         list(generate_step(mx.zeros(length, mx.int32), model, max_tokens=compiled.WARM_UP + 3))
     for length in (2, *(each for each in doublings if each >= clocks.SMALLEST_CAPACITY)):

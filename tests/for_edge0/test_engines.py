@@ -18,7 +18,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 from edge0_teacher import forced, widen
-from processes import run
+from processes import python, run
 
 import backend_cuda
 from backend_cuda.experts import budget
@@ -202,3 +202,18 @@ def test_a_32k_prompt_runs_in_bounded_memory(gpu, engine):
     cached = sum(cache.keys.nbytes + cache.values.nbytes for cache in built.cache if hasattr(cache, "keys"))
     assert held[-1] - held[0] < cached + (256 << 20)
     assert peaks[-1] - peaks[0] < 2 * cached + (2 << 30)
+
+
+@pytest.mark.gpu
+def test_after_warm_no_length_of_prompt_compiles(checkpoints, tier, tmp_path):
+    folder, variables = str(checkpoints(tier)), {"EDGE0_BACKEND": "cuda", "EDGE0_CACHE_DIR": tmp_path / "cache"}
+    run(sys.executable, "-m", "backend_cuda.cli", "warm", "--edge0", folder, "--context=150", **variables)
+    source = f"""if True:
+        import backend_cuda, edge0
+        engine = edge0.AutoEngine.from_pretrained({folder!r})
+        for length in (1, 9, 65, 99, 137):
+            engine.reset()
+            engine.generate(list(range(length)), max_new_tokens=8)
+        print(*backend_cuda.stats()["cache"])
+        """
+    assert python(source, **variables).stdout.splitlines()[-1] == "hits"
