@@ -30,10 +30,7 @@ def first_token(model: Any, length: int) -> float:
 
 def prefill(model: Any) -> float:
     """Return tokens per second, as mlx-lm reports them: the time includes making the first token."""
-    times = [first_token(model, LONG + 1) for _ in range(2)]
-    if min(times) < 1:
-        times += [first_token(model, LONG + 1) for _ in range(2)]
-    return LONG / min(times)
+    return LONG / min(first_token(model, LONG + 1) for _ in range(4))
 
 
 def decode(model: Any, context: int, **options: Any) -> float:
