@@ -12,6 +12,7 @@ from oracle import exact
 from processes import TESTS, python
 
 import backend_cuda
+from backend_cuda.ops.autodiff import OLD_MLX
 from backend_cuda.step import compiled
 
 GENERATING = """
@@ -26,6 +27,8 @@ def steps(seed=0, count=12):
 def generate(seed=0):
     return [token for token, _ in steps(seed)]
 """
+_RECOVERS = pytest.mark.skipif(OLD_MLX, reason="this MLX keeps CUDA's error for the rest of the thread")
+recovers = pytest.mark.parametrize("backend", [pytest.param("gpu", marks=[pytest.mark.gpu, _RECOVERS])], indirect=True)
 
 
 @pytest.fixture
@@ -71,8 +74,9 @@ def test_threads_generate_with_one_model(script):
         from concurrent.futures import ThreadPoolExecutor
 
         expected = list(map(generate, range(4)))
-        with ThreadPoolExecutor(4) as pool:
-            assert list(pool.map(generate, [*range(4)] * 3)) == expected * 3
+        for _ in range(3):  # A new thread is most at risk when MLX already has every buffer that it needs.
+            with ThreadPoolExecutor(4) as pool:
+                assert list(pool.map(generate, range(4))) == expected
         assert backend_cuda.stats()["step"]["replays"] > 150
         os._exit(0)  # Stock MLX 0.32 can abort if Python exits just after threads that used mx.compile.
         """)
@@ -94,7 +98,7 @@ def test_exit_with_work_in_flight(script):
     assert int(script(source)) >= 200
 
 
-@pytest.mark.parametrize("backend", [pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
+@recovers
 def test_a_smaller_request_works_after_running_out_of_memory(script):
     """On the CPU, stock MLX crashes when an allocation fails."""
     source = """
@@ -111,7 +115,7 @@ def test_a_smaller_request_works_after_running_out_of_memory(script):
     assert re.search("out of memory|Unable to allocate", script(source))
 
 
-@pytest.mark.parametrize("backend", [pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
+@recovers
 @pytest.mark.parametrize("cached", [0, 1 << 30])
 def test_generation_survives_running_out_of_memory_at_any_point(script, cached):
     """The process gets a small pool of its own, so the card stays free. Each attempt has a little more room."""

@@ -1,20 +1,40 @@
-"""Have threads generate in turns, a token each. Before 0.31.2, MLX crashes or computes wrongly if two run at once."""
+"""Make threads safe on MLX before 0.31.2."""
 
 import threading
 from collections.abc import Callable, Generator
 from functools import wraps
 from typing import Any
 
+from backend_cuda.runtime import backend
 from edge0_cuda_shims.patch import Patch
 
 Generating = Callable[..., Generator[Any, None, None]]
 _turn = threading.RLock()
 
 
-def _in_turns(original: Generating) -> Generating:
+def _has_threads() -> bool:
     import mlx.core as mx
 
-    if hasattr(mx, "new_thread_local_stream"):
+    return hasattr(mx, "new_thread_local_stream")
+
+
+def _with_context(original: Callable[..., None]) -> Callable[..., None]:
+    """MLX takes it that a new thread is on GPU 0, and crashes if it calls the driver before anything made that so."""
+    if backend.active != "cuda" or _has_threads():
+        return original
+    from cupy_backends.cuda.api import driver, runtime
+
+    def evaluate(*trees: Any) -> None:
+        if not driver.ctxGetCurrent():
+            runtime.setDevice(0)
+        original(*trees)
+
+    return evaluate
+
+
+def _in_turns(original: Generating) -> Generating:
+    """Have threads generate a token each. MLX crashes or computes wrongly if two run at once."""
+    if _has_threads():
         return original
 
     @wraps(original)
@@ -34,4 +54,7 @@ def _in_turns(original: Generating) -> Generating:
     return generate
 
 
-PATCHES = [Patch("mlx_lm.generate", name, _in_turns) for name in ("generate_step", "stream_generate")]
+PATCHES = [
+    *(Patch("mlx.core", name, _with_context) for name in ("eval", "async_eval")),
+    *(Patch("mlx_lm.generate", name, _in_turns) for name in ("generate_step", "stream_generate")),
+]

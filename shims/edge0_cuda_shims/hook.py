@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any
 
 SHIMS = {
-    "mlx": ("for_mlx", "for_metal", "for_step", "for_streaming"),
+    "mlx": ("for_mlx", "for_metal", "for_step", "for_streaming", "for_threads"),
     "mlx_lm": ("for_mlx_lm", "for_metal", "for_step", "for_streaming", "for_threads", "for_server"),
     "edge0": ("for_edge0",),
 }
