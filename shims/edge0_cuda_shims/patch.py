@@ -24,7 +24,7 @@ class Patch:
     optional: bool = False
 
     def apply(self, module: ModuleType) -> Undo | None:
-        """Patch ``module``, and return the function that restores it."""
+        """Patch ``module``, and return the function that restores it, unless this version needs no change."""
         *path, name = self.attribute.split(".")
         try:
             owner = reduce(getattr, path, module)
@@ -33,8 +33,10 @@ class Patch:
             if self.optional:
                 return None
             raise
-        own = vars(owner).get(name, _ABSENT)
-        setattr(owner, name, self.make(original))
+        own, made = vars(owner).get(name, _ABSENT), self.make(original)
+        if made is original:
+            return None
+        setattr(owner, name, made)
         return lambda: delattr(owner, name) if own is _ABSENT else setattr(owner, name, own)
 
 
