@@ -12,7 +12,6 @@ from oracle import exact
 from processes import TESTS, python
 
 import backend_cuda
-from backend_cuda.ops.autodiff import OLD_MLX
 from backend_cuda.step import compiled
 
 GENERATING = """
@@ -26,9 +25,16 @@ def steps(seed=0, count=12):
 
 def generate(seed=0):
     return [token for token, _ in steps(seed)]
+
+def request(function, *args):
+    "Before 0.31.2, a thread that has run out of memory fails ever after."
+    from concurrent.futures import ThreadPoolExecutor
+    if hasattr(mx, "new_thread_local_stream"):
+        return function(*args)
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(function, *args).result()
 """
-_RECOVERS = pytest.mark.skipif(OLD_MLX, reason="this MLX keeps CUDA's error for the rest of the thread")
-recovers = pytest.mark.parametrize("backend", [pytest.param("gpu", marks=[pytest.mark.gpu, _RECOVERS])], indirect=True)
+on_gpu = pytest.mark.parametrize("backend", [pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
 
 
 @pytest.fixture
@@ -98,7 +104,7 @@ def test_exit_with_work_in_flight(script):
     assert int(script(source)) >= 200
 
 
-@recovers
+@on_gpu
 def test_a_smaller_request_works_after_running_out_of_memory(script):
     """On the CPU, stock MLX crashes when an allocation fails."""
     source = """
@@ -106,7 +112,7 @@ def test_a_smaller_request_works_after_running_out_of_memory(script):
         tokens = [next(interrupted)[0] for _ in range(6)]
         packed = mx.quantize(mx.ones((1 << 19, 64)))
         try:
-            mx.eval(mx.quantized_matmul(mx.ones((1 << 19, 64)), *packed))  # A terabyte.
+            request(mx.eval, mx.quantized_matmul(mx.ones((1 << 19, 64)), *packed))  # A terabyte.
         except (RuntimeError, MemoryError) as error:
             print(error)
         assert mx.allclose(mx.quantized_matmul(mx.ones((2, 64)), *packed), mx.array(64.0))
@@ -115,7 +121,7 @@ def test_a_smaller_request_works_after_running_out_of_memory(script):
     assert re.search("out of memory|Unable to allocate", script(source))
 
 
-@recovers
+@on_gpu
 @pytest.mark.parametrize("cached", [0, 1 << 30])
 def test_generation_survives_running_out_of_memory_at_any_point(script, cached):
     """The process gets a small pool of its own, so the card stays free. Each attempt has a little more room."""
@@ -135,7 +141,7 @@ def test_generation_survives_running_out_of_memory_at_any_point(script, cached):
             pass
         for failures in itertools.count():
             try:
-                assert generate() == expected
+                assert request(generate) == expected
                 break
             except RuntimeError as error:
                 assert "out of memory" in str(error), error

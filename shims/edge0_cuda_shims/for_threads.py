@@ -12,29 +12,34 @@ Generating = Callable[..., Generator[Any, None, None]]
 _turn = threading.RLock()
 
 
-def _has_threads() -> bool:
+def has_threads() -> bool:
+    """Say whether MLX gives each thread its own streams."""
     import mlx.core as mx
 
     return hasattr(mx, "new_thread_local_stream")
 
 
-def _with_context(original: Callable[..., None]) -> Callable[..., None]:
-    """MLX takes it that a new thread is on GPU 0, and crashes if it calls the driver before anything made that so."""
-    if backend.active != "cuda" or _has_threads():
+def _on_any_thread(original: Callable[..., None]) -> Callable[..., None]:
+    if backend.active != "cuda" or has_threads():
         return original
+    import mlx.core as mx
     from cupy_backends.cuda.api import driver, runtime
 
     def evaluate(*trees: Any) -> None:
-        if not driver.ctxGetCurrent():
+        if not driver.ctxGetCurrent():  # MLX takes a new thread to be on GPU 0 already, and can crash.
             runtime.setDevice(0)
-        original(*trees)
+        try:
+            original(*trees)
+        except RuntimeError:  # The next thread would submit the work so far, after its buffers had been freed.
+            mx.synchronize()
+            raise
 
     return evaluate
 
 
 def _in_turns(original: Generating) -> Generating:
     """Have threads generate a token each. MLX crashes or computes wrongly if two run at once."""
-    if _has_threads():
+    if has_threads():
         return original
 
     @wraps(original)
@@ -55,6 +60,6 @@ def _in_turns(original: Generating) -> Generating:
 
 
 PATCHES = [
-    *(Patch("mlx.core", name, _with_context) for name in ("eval", "async_eval")),
+    *(Patch("mlx.core", name, _on_any_thread) for name in ("eval", "async_eval")),
     *(Patch("mlx_lm.generate", name, _in_turns) for name in ("generate_step", "stream_generate")),
 ]

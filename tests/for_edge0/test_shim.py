@@ -61,15 +61,16 @@ def test_only_the_selector_reads_mlx_and_all_is_undone(with_stand_in):
         """)
 
 
-def test_requests_from_any_thread_generate_on_one(with_stand_in):
+def test_requests_generate_on_one_thread_if_each_would_get_its_own_streams(with_stand_in):
     with_stand_in("""
-        import threading, pytest
+        import threading, pytest, mlx.core as mx
         from edge0.server.chat import QueueServer
         server, used = QueueServer(), []
         threads = [threading.Thread(target=lambda: used.append(server.chat(threading.current_thread))) for _ in "abc"]
         [thread.start() for thread in threads], [thread.join() for thread in threads]
         pytest.raises(ZeroDivisionError, server.chat, lambda: 1 / 0)
-        assert used == 3 * [server.chat(threading.current_thread)]
+        lasting = hasattr(mx, "new_thread_local_stream")
+        assert set(used) == ({server.chat(threading.current_thread)} if lasting else set(threads)) and len(used) == 3
         """)
 
 
