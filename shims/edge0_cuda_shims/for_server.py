@@ -27,6 +27,11 @@ class _Sampler:
         return self.sample(logprobs)
 
 
+def _reports(sampler: Any) -> bool:
+    """A program that builds on the server may bring samplers of its own."""
+    return not isinstance(sampler, _Sampler) or sampler.reports
+
+
 class _Unread:
     """Stands for log-probabilities of which the server takes one, and drops it."""
 
@@ -52,9 +57,10 @@ def _make_sampler(original: Function) -> Function:
 
 def _stream_generate(original: Function) -> Function:
     @wraps(original)
-    def stream_generate(*args: Any, sampler: _Sampler, **kwargs: Any) -> Iterator[Any]:
-        for response in original(*args, sampler=sampler, **kwargs):
-            response.logprobs = response.logprobs if sampler.reports else _Unread()
+    def stream_generate(*args: Any, **kwargs: Any) -> Iterator[Any]:
+        for response in original(*args, **kwargs):
+            if not _reports(kwargs.get("sampler")):
+                response.logprobs = _Unread()
             yield response
 
     return stream_generate
@@ -67,17 +73,18 @@ def _batch_generator(original: Any) -> Any:
     class BatchGenerator(original):
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             super().__init__(*args, **kwargs)
-            self._samplers = WeakValueDictionary[int, _Sampler]()
+            self._unreported = WeakValueDictionary[int, _Sampler]()  # Entries go with their samplers.
 
-        def insert_segments(self, *args: Any, samplers: list[_Sampler], **kwargs: Any) -> Any:
-            uids = super().insert_segments(*args, samplers=samplers, **kwargs)
-            self._samplers.update(zip(uids, samplers, strict=True))
+        def insert_segments(self, *args: Any, **kwargs: Any) -> Any:
+            uids = super().insert_segments(*args, **kwargs)
+            pairs = zip(uids, kwargs.get("samplers") or (), strict=False)
+            self._unreported.update((uid, sampler) for uid, sampler in pairs if not _reports(sampler))
             return uids
 
         def next(self) -> Any:
             prompts, responses = super().next()
             for response in responses:
-                if (sampler := self._samplers.get(response.uid)) and not sampler.reports:
+                if response.uid in self._unreported:
                     response.logprobs = _Unread()
             return prompts, responses
 
