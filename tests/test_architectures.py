@@ -54,7 +54,8 @@ def test_every_kernel_compiles(gpu):
     )
     half = mx.float16 if gpu.arch < 80 else mx.bfloat16
     flags = {"CAUSAL": turn % 2 == 0, "MASKED": turn % 2 == 1, "SINKS": True, "MASK": mx.bool_}
-    kernels.append(kernel("attention", gpu, H=half, DK=96, DV=64, KEYS=32, **flags))
+    tiles = {"QUERIES": 128, "KEYS": 32, "BLOCKS": 1, "HOPPER": gpu.hopper}
+    kernels.append(kernel("attention", gpu, H=half, DK=96, DV=64, **tiles, **flags))
     packing = replace(format, scale_dtype=half) if format.mode == "affine" else format
     backward = plan.Problem(packing, half, half, False, 1, 2048, 512, 16384, 64, gathered=True)
     for problem in [*list(problems(format, dtype))[:3], backward]:
