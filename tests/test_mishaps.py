@@ -82,7 +82,7 @@ def test_threads_generate_with_one_model(script):
         expected = list(map(generate, range(4)))
         for _ in range(3):  # A new thread is most at risk when MLX already has every buffer that it needs.
             with ThreadPoolExecutor(4) as pool:
-                assert list(pool.map(generate, range(4))) == expected
+                assert list(pool.map(generate, [*range(4)] * 3)) == expected * 3
         assert backend_cuda.stats()["step"]["replays"] > 150
         os._exit(0)  # Stock MLX 0.32 can abort if Python exits just after threads that used mx.compile.
         """)

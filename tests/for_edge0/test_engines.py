@@ -208,7 +208,7 @@ def test_a_32k_prompt_runs_in_bounded_memory(gpu, engine):
 def test_after_warm_no_length_of_prompt_compiles(checkpoints, tier, tmp_path):
     folder, variables = str(checkpoints(tier)), {"EDGE0_BACKEND": "cuda", "EDGE0_CACHE_DIR": tmp_path / "cache"}
     run(sys.executable, "-m", "backend_cuda.cli", "warm", "--edge0", folder, "--context=150", **variables)
-    source = f"""if True:
+    source = f"""
         import backend_cuda, edge0
         engine = edge0.AutoEngine.from_pretrained({folder!r})
         for length in (1, 9, 65, 99, 137):
