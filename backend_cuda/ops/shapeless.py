@@ -9,6 +9,7 @@ from typing import Any
 
 from backend_cuda.runtime import stock
 from backend_cuda.runtime.launch import fixed_shapes
+from backend_cuda.runtime.replacement import Replacement
 
 
 def compile(fun: Callable[..., Any], inputs: Any = None, outputs: Any = None, shapeless: bool = False) -> Any:
@@ -37,4 +38,4 @@ def compile(fun: Callable[..., Any], inputs: Any = None, outputs: Any = None, sh
                     raise
         return per_shape(*args, **kwargs)
 
-    return compiled
+    return Replacement(compiled, per_shape)

@@ -22,6 +22,7 @@ from backend_cuda.experts.store import Projection
 from backend_cuda.ops import gated_delta
 from backend_cuda.ops.formats import NVFP4_RANGE, Format, cast, format_of
 from backend_cuda.runtime import stock
+from backend_cuda.runtime.replacement import Replacement, replacing
 from backend_cuda.step import buffers, rows
 from backend_cuda.step.graph import MOST_TOKENS, Unsupported
 
@@ -71,6 +72,8 @@ def is_recording() -> bool:
 def _is_genuine(owner: Any, name: str) -> bool:
     """A function that the user has replaced may mean something else, so it is traced as it is."""
     function = getattr(owner, name)
+    while type(function) is Replacement:
+        function = function.original
     if isinstance(function, FunctionType):
         return function.__globals__["__name__"].startswith(("backend_cuda.", "edge0_cuda_shims.", owner.__name__))
     return type(function) is type(mx.add) and function.__name__ == name
@@ -83,7 +86,7 @@ def _either(placeholder: Callable[..., Any], original: Callable[..., Any]) -> Ca
         kwargs.pop("stream", None)
         return placeholder(*args, **kwargs)
 
-    return function
+    return replacing(original, function)
 
 
 def _swaps() -> Iterator[tuple[Any, str, Callable[..., Any]]]:

@@ -15,6 +15,7 @@ from backend_cuda.ops.layout import select
 from backend_cuda.runtime import device
 from backend_cuda.runtime.launch import C_TYPES, Kernel, Launch, Shape, ceil_div
 from backend_cuda.runtime.probe import Gpu
+from backend_cuda.runtime.replacement import Replacement
 from backend_cuda.runtime.tracing import transforming
 from backend_cuda.step import spelling
 from backend_cuda.step.graph import Node, Unsupported, walk
@@ -27,7 +28,7 @@ _THREADS, _MOST_SHAPES = 256, 256
 def compile(fun: Callable[..., Any], inputs: Any = None, outputs: Any = None, shapeless: bool = False) -> Any:
     """Compile ``fun`` as ``mx.compile`` does."""
     by_mlx = any_shape.compile(fun, inputs, outputs, shapeless)
-    if not (shapeless and inputs is outputs is None and getattr(fun, "__module__", "").startswith(_LIBRARIES)):
+    if not (shapeless and inputs is outputs is None and str(getattr(fun, "__module__", "")).startswith(_LIBRARIES)):
         return by_mlx
     graphs: dict[Any, Node | None] = {}
     launches: dict[Any, tuple[Launch | None, list[int]]] = {}
@@ -57,7 +58,7 @@ def compile(fun: Callable[..., Any], inputs: Any = None, outputs: Any = None, sh
         launch, places = found
         return launch([values[i] for i in places])[0] if launch else by_mlx(*args, **kwargs)
 
-    return compiled
+    return Replacement(compiled, by_mlx)
 
 
 def _trace(fun: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], arrays: list[mx.array]) -> Node | None:

@@ -6,6 +6,7 @@ from types import FunctionType, SimpleNamespace
 from typing import Any
 
 from backend_cuda.runtime import backend
+from backend_cuda.runtime.replacement import Replacement
 from edge0_cuda_shims.patch import Patch
 
 Function = Callable[..., Any]
@@ -18,9 +19,9 @@ def _metal_kernel(original: Function) -> Function:
     def metal_kernel(*args: Any, **kwargs: Any) -> Function:
         from backend_cuda.metal import kernel
 
-        translated = kernel.metal_kernel(*args, **kwargs)
+        translated, by_mlx = kernel.metal_kernel(*args, **kwargs), original(*args, **kwargs)
         # Kernels are made at import, so they can outlive the backend.
-        return lambda **call: (translated if backend.active == "cuda" else original(*args, **kwargs))(**call)
+        return Replacement(lambda **call: (translated if backend.active == "cuda" else by_mlx)(**call), by_mlx)
 
     return metal_kernel
 

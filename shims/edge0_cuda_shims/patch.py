@@ -7,6 +7,8 @@ from pkgutil import resolve_name
 from types import ModuleType
 from typing import Any
 
+from backend_cuda.runtime.replacement import replacing
+
 Undo = Callable[[], object]
 _ABSENT = object()
 
@@ -36,7 +38,7 @@ class Patch:
         own, made = vars(owner).get(name, _ABSENT), self.make(original)
         if made is original:
             return None
-        setattr(owner, name, made)
+        setattr(owner, name, replacing(original, made))
         return lambda: delattr(owner, name) if own is _ABSENT else setattr(owner, name, own)
 
 
