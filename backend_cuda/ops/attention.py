@@ -25,6 +25,8 @@ def attention(q: mx.array, k: mx.array, v: mx.array, **options: Any) -> mx.array
     out = stock.attention(q, k, v, **options)  # Unevaluated, it checks the arguments.
     if q.shape[2] < 2 or options.get("stream") is not None or not (gpu := device.target()) or transforming():
         return out
+    if options.get("window_size", -1) != -1:
+        return out
     mask, sinks = options.get("mask"), options.get("sinks")
     causal, mask = (mask == "causal", None) if isinstance(mask, str) else (False, mask)
     # With no mask, the caller is an encoder or a diffusion model, whose shapes recur and so repay a plan.
