@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any
 
 SHIMS = {
-    "mlx": ("for_mlx", "for_metal", "for_step", "for_streaming", "for_threads"),
+    "mlx": ("for_mlx", "for_repairs", "for_metal", "for_step", "for_streaming", "for_threads"),
     "mlx_lm": ("for_mlx_lm", "for_metal", "for_step", "for_streaming", "for_threads", "for_server"),
     "edge0": ("for_edge0",),
 }
@@ -19,7 +19,7 @@ Each has ``PATCHES``, a list of ``Patch``. It may have ``AROUND``, which maps a 
 returns a context manager to hold while that module loads. They import MLX only inside functions.
 """
 
-_OURS = ("backend_cuda.ops", "backend_cuda.experts", "backend_cuda.step")
+_OURS = ("backend_cuda.ops", "backend_cuda.experts", "backend_cuda.step", "backend_cuda.repairs")
 """MLX's patches import these packages' modules, so MLX must load before any of them is half imported."""
 
 _undo: list[tuple[str | None, Callable[[], object]]] = []

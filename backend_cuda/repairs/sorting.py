@@ -1,0 +1,70 @@
+"""Sorts of more rows than a CUDA grid holds, or over too many axes."""
+
+from functools import partial
+from typing import Any
+
+import mlx.core as mx
+
+from backend_cuda.repairs.common import (
+    MOST_AXES,
+    MOST_BLOCKS,
+    Op,
+    in_pieces,
+    reaches_cuda,
+    rerouting,
+    shape_of,
+    size_of,
+)
+from backend_cuda.runtime.device import Stream
+
+
+def sort(original: Op) -> Op:
+    """Repair ``sort`` or ``argsort``."""
+
+    def sort(a: mx.array, /, axis: int | None = -1, *, stream: Stream = None) -> mx.array:
+        return _along(original, a, axis, stream)
+
+    return sort
+
+
+def partition(original: Op) -> Op:
+    """Repair ``partition`` or ``argpartition``."""
+
+    def partition(a: mx.array, /, kth: int, axis: int | None = -1, *, stream: Stream = None) -> mx.array:
+        return _along(original, a, axis, stream, kth)
+
+    return partition
+
+
+def topk(original: Op) -> Op:
+    def topk(a: mx.array, /, k: int, axis: int | None = -1, *, stream: Stream = None) -> mx.array:
+        return _along(original, a, axis, stream, k)
+
+    return topk
+
+
+def median(original: Op) -> Op:
+    def median(a: mx.array, /, axis: Any = None, keepdims: bool = False, *, stream: Stream = None) -> mx.array:
+        out = original(a, axis, keepdims, stream=stream)
+        if axis is None or not (_exceeds(a, size_of(out)) and reaches_cuda(stream)):
+            return out
+        axes = sorted(each % a.ndim for each in ([axis] if isinstance(axis, int) else axis))
+        with rerouting(stream):
+            rows = a.transpose(*(each for each in range(a.ndim) if each not in axes), *axes).reshape(out.size, -1)
+            return in_pieces(partial(original, axis=1), MOST_BLOCKS, rows).reshape(out.shape)
+
+    return median
+
+
+def _exceeds(a: mx.array, rows: int) -> bool:
+    return rows > MOST_BLOCKS or a.ndim > MOST_AXES
+
+
+def _along(op: Op, a: mx.array, axis: int | None, stream: Stream, *arguments: int) -> mx.array:
+    out = op(a, *arguments, axis, stream=stream)
+    if axis is None or size_of(out) < 2 or not (_exceeds(a, size_of(a) // shape_of(a)[axis]) and reaches_cuda(stream)):
+        return out
+    with rerouting(stream):
+        x = mx.moveaxis(a, axis, -1)
+        rows = in_pieces(lambda piece: op(piece, *arguments), MOST_BLOCKS, x.reshape(-1, x.shape[-1]))
+        return mx.moveaxis(rows.reshape(*x.shape[:-1], -1), -1, axis)

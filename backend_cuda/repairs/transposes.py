@@ -1,0 +1,120 @@
+"""Transposed views that MLX cannot copy: those of over ten axes, and matrices with millions of columns.
+
+Almost any op may copy its input, so such a transpose is carried out at once, by a kernel that can. Products, which read
+a transposed matrix where it lies, still get the view.
+"""
+
+import ctypes
+import weakref
+from copy import copy
+from functools import lru_cache
+from itertools import pairwise
+from math import prod
+from typing import Any
+
+import mlx.core as mx
+
+from backend_cuda.repairs import stock
+from backend_cuda.repairs.common import MOST_AXES, MOST_BLOCKS, Op, reaches_cuda, rerouting, shape_of, size_of
+from backend_cuda.runtime.tracing import native, transforming
+
+LARGE = 1 << 20
+_AXES_A_PASS = 3
+"""Moving these leaves few enough runs of adjacent axes for one copy."""
+
+_views: dict[int, tuple[mx.array, mx.array]] = {}
+"""By a copy's id, its value when it was made, and the view that it stands for."""
+_swapped: weakref.WeakValueDictionary[int, mx.array] = weakref.WeakValueDictionary()
+
+
+def transposing(original: Op) -> Op:
+    """Repair any op that permutes the axes of its first argument."""
+
+    def transposed(a: mx.array, /, *args: Any, **kwargs: Any) -> mx.array:
+        out = original(a, *args, **kwargs)
+        if size_of(out) < LARGE and out.ndim <= MOST_AXES:
+            return out
+        before, after, stream = shape_of(a), shape_of(out), kwargs.get("stream")
+        if after == (before[0], *before[:0:-1]) and len(after) == 3 and id(a) not in _swapped:
+            _swapped[id(out)] = out
+        if not (_may_fail(before, after, out.itemsize) and reaches_cuda(stream)):
+            return out
+        order = original(mx.zeros(tuple(range(a.ndim))), *args, **kwargs).shape
+        is_long = _is_long(before, order, a.itemsize)
+        if not (is_long or a.ndim > MOST_AXES or (transforming() and _is_long(after, _inverse(order), a.itemsize))):
+            return out
+        with rerouting(stream):
+            moved = _moved(a, order)
+        if is_long:
+            _views[id(moved)] = copy(moved), out
+            weakref.finalize(moved, _views.pop, id(moved))
+        return moved
+
+    return transposed
+
+
+def attribute(original: Any) -> property:
+    """Repair ``array.T`` or ``array.mT``."""
+    return property(transposing(original.fget), doc=original.__doc__)
+
+
+def product(original: Op) -> Op:
+    """Have a product read the view, so that its copy is never evaluated."""
+
+    def multiplied(*args: Any, **kwargs: Any) -> mx.array:
+        return original(*map(_view, args), **kwargs) if _views else original(*args, **kwargs)
+
+    return multiplied
+
+
+def is_swapped(stack: mx.array) -> bool:
+    """Guess whether a large stack of matrices lies column by column."""
+    return id(stack) in _swapped
+
+
+def _view(x: Any) -> Any:
+    """An array that has been assigned to since holds another node."""
+    made, view = _views.get(id(x), (None, x))
+    return view if made is not None and _node(made) == _node(x) else x
+
+
+def _node(x: mx.array) -> int | None:
+    return ctypes.c_void_p.from_address(native(x)).value
+
+
+def _most_columns(itemsize: int) -> int:
+    """Each block of MLX's transposing copy takes a tile."""
+    return MOST_BLOCKS * 16 * min(16 // itemsize, 8)
+
+
+@lru_cache(1024)
+def _may_fail(before: tuple[int, ...], after: tuple[int, ...], itemsize: int) -> bool:
+    old, new = ([size for size in shape if size != 1] for shape in (before, after))
+    sides = (prod(side) for i in range(1, len(old)) if old[i:] + old[:i] == new for side in (old[:i], old[i:]))
+    return 0 not in old and (len(old) > MOST_AXES or max(sides, default=0) > _most_columns(itemsize))
+
+
+def _is_long(shape: tuple[int, ...], order: tuple[int, ...], itemsize: int) -> bool:
+    """Say whether the result amounts to a transposed matrix with too many columns."""
+    axes = [axis for axis in order if shape[axis] > 1]
+    is_matrix = sum(a > b for a, b in pairwise(axes)) == 1 and axes[-1] < axes[0]
+    return is_matrix and prod(shape[: axes[0]]) > _most_columns(itemsize)
+
+
+def _inverse(order: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(map(order.index, range(len(order))))
+
+
+def _moved(a: mx.array, order: tuple[int, ...]) -> mx.array:
+    placed = 0
+    while sum(b != a + 1 for a, b in pairwise(order)) >= MOST_AXES - 1:
+        placed += _AXES_A_PASS
+        step = (*order[:placed], *sorted(order[placed:]))
+        a, order = _copied(a, step), tuple(map(step.index, order))
+    return _copied(a, order)
+
+
+def _copied(a: mx.array, order: tuple[int, ...]) -> mx.array:
+    """Joining copies with MLX's general kernel. So does the gradient of splitting."""
+    axis = next(axis for axis in order if a.shape[axis] > 1)
+    return mx.concatenate([stock.transpose(part, order) for part in stock.split(a, [1], axis)], order.index(axis))
