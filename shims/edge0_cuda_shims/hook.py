@@ -157,4 +157,4 @@ def deactivate() -> None:
 
 def patched() -> list[str]:
     """Name the attributes that are replaced now."""
-    return [name for name, _ in _undo if name]
+    return list(dict.fromkeys(name for name, _ in _undo if name))
