@@ -30,7 +30,7 @@ def cases(model: Any, draft: Any) -> dict[str, Callable[[], float]]:
         generator = BatchGenerator(model, max_tokens=1000, completion_batch_size=size, prefill_batch_size=size)
         generator.insert([timing.prompt(timing.SHORT + i % 5, i).tolist() for i in range(size)])
         with closing(generator):
-            return size * timing.rate(iter(getattr(generator, "next_generated", generator.next), None))
+            return size * timing.rate(iter(generator.next_generated, None))
 
     def speculative() -> float:
         return timing.rate(speculative_generate_step(timing.prompt(timing.SHORT), model, draft, num_draft_tokens=3))

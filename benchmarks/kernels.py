@@ -138,7 +138,7 @@ def main() -> None:
         times = results[str(case)] = {"floor": max(case.weight_bytes / bandwidth, case.operations / rate)}
         compare = case in TARGETS and not args.no_peers
         for name, module in {"ours": mx, "stock": stock}.items():
-            if name == "ours" or (compare and not mx.__version__.startswith("0.30")):
+            if name == "ours" or compare:
                 times[name] = gpu_timer.time_mlx([partial(getattr(module, op), *each, **kw) for each, kw in calls])
         if compare and case.experts == 1 and find_spec("torch"):
             times |= time_torch(case)

@@ -25,7 +25,6 @@ def pytest_configure():
     backend_cuda.deactivate()
     os.environ.pop("EDGE0_BACKEND", None)
     if not why_no_gpu():  # MLX reads these once, and tests import it before any backend is active.
-        environment.load_libraries()
         os.environ.update(environment.defaults(probe.installed()["mlx"]))
 
 

@@ -52,7 +52,7 @@ def forced(engine):
 
 
 class InlinePool:
-    """From MLX 0.31.2, arrays that Edge0 builds on its pools cannot be used on another thread."""
+    """Arrays that Edge0 builds on its pools cannot be used on another thread."""
 
     def __init__(self, max_workers):
         pass

@@ -18,7 +18,7 @@ DTYPES = {"f32": mx.float32, "f16": mx.float16, "bf16": mx.bfloat16}
 
 
 def exact(array):
-    mx.eval(array)  # An error inside np.array would abort MLX 0.30.
+    mx.eval(array)
     return np.array(array.astype(mx.float32, stream=mx.cpu)).astype(np.float64)
 
 

@@ -25,14 +25,6 @@ def steps(seed=0, count=12):
 
 def generate(seed=0):
     return [token for token, _ in steps(seed)]
-
-def request(function, *args):
-    "Before 0.31.2, a thread that has run out of memory fails ever after."
-    from concurrent.futures import ThreadPoolExecutor
-    if hasattr(mx, "new_thread_local_stream"):
-        return function(*args)
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(function, *args).result()
 """
 on_gpu = pytest.mark.parametrize("backend", [pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
 
@@ -112,7 +104,7 @@ def test_a_smaller_request_works_after_running_out_of_memory(script):
         tokens = [next(interrupted)[0] for _ in range(6)]
         packed = mx.quantize(mx.ones((1 << 19, 64)))
         try:
-            request(mx.eval, mx.quantized_matmul(mx.ones((1 << 19, 64)), *packed))  # A terabyte.
+            mx.eval(mx.quantized_matmul(mx.ones((1 << 19, 64)), *packed))  # A terabyte.
         except (RuntimeError, MemoryError) as error:
             print(error)
         assert mx.allclose(mx.quantized_matmul(mx.ones((2, 64)), *packed), mx.array(64.0))
@@ -141,7 +133,7 @@ def test_generation_survives_running_out_of_memory_at_any_point(script, cached):
             pass
         for failures in itertools.count():
             try:
-                assert request(generate) == expected
+                assert generate() == expected
                 break
             except RuntimeError as error:
                 assert "out of memory" in str(error), error

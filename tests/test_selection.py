@@ -44,7 +44,7 @@ def refusal(action=lambda: __import__("mlx.core")):
         return str(error)
     raise AssertionError("nothing was refused")
 """
-CUDA12 = {"mlx": "0.30.6", "mlx-cuda-12": "0.30.6", "cupy-cuda12x": "14.2.0"}
+CUDA12 = {"mlx": "0.32.2", "mlx-cuda-12": "0.32.2", "cupy-cuda12x": "14.2.0"}
 CUDA13 = {"mlx": "0.32.5", "mlx-cuda-13": "0.32.5", "cupy-cuda13x": "14.2.0"}
 PROVE = """
 import backend_cuda, mlx.core as mx, mlx.nn as nn
@@ -147,10 +147,8 @@ REFUSALS = {
     "old-driver-for-13": (CUDA13, {}, "it supports CUDA 12.8", "'.[cuda12]'"),
     "cpu-only": ({"mlx": "0.32.5", "mlx-cpu": "0.32.5"}, {"cuda": 13010}, "CPU-only", "'.[cuda13]'"),
     "mixed": (CUDA12 | {"cupy-cuda13x": "14.2.0"}, {"cuda": 13000}, "are mixed", "pip uninstall"),
-    "no-cupy": ({"mlx": "0.30.6", "mlx-cuda-12": "0.30.6"}, {}, "CuPy is not installed", "'.[cuda12]'"),
-    "old-mlx": (CUDA12 | {"mlx": "0.30.5"}, {}, "MLX 0.30.5 is not supported", "mlx>=0.30.6"),
-    "new-mlx": (CUDA12 | {"mlx": "0.33.0.dev1"}, {}, "is not supported", "<0.33"),
-    "half-downgraded": (CUDA12 | {"mlx-cuda-12": "0.32.5"}, {}, "does not match", "mlx-cuda-12==0.30.6"),
+    "no-cupy": ({"mlx": "0.32.2", "mlx-cuda-12": "0.32.2"}, {}, "CuPy is not installed", "'.[cuda12]'"),
+    "old-mlx": (CUDA12 | {"mlx": "0.30.6", "mlx-cuda-12": "0.30.6"}, {}, "0.30.6 is not supported", "mlx[cuda12]>="),
 }
 
 
@@ -212,7 +210,7 @@ def test_mlx_without_its_library_is_refused(tmp_path):
     (tmp_path / "mlx/__init__.py").touch()
     (tmp_path / "mlx" / Path(mx.__file__).name).write_text("not a library")
     message = on_machine("assert refusal() == refusal(); print(refusal())", cwd=tmp_path, EDGE0_BACKEND="cpu")
-    assert "MLX does not load" in message and "'.[cpu]'" in message
+    assert "MLX does not load" in message and "uninstall" in message
 
 
 def test_a_refused_switch_leaves_the_earlier_backend():
@@ -261,21 +259,3 @@ def test_mlx_s_variables_are_defaults_only(monkeypatch, tmp_path):
     defaults = environment.defaults("0.32.5")
     assert "MLX_ENABLE_TF32" not in defaults
     assert defaults["MLX_PTX_CACHE_DIR"] == str(tmp_path / "mlx-0.32.5")
-
-
-def test_cuda_13_s_wheels_are_found_for_mlx_0_30(monkeypatch, tmp_path):
-    home = tmp_path / "nvidia/cu13"
-    libraries = [home / "lib/libcublasLt.so.13", home / "lib/libnvrtc.so.13"]
-    for path in (home / "include/cuda_fp16.h", *libraries):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.touch()
-    (tmp_path / "nvidia/__init__.py").touch()
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.delitem(sys.modules, "nvidia", raising=False)
-    monkeypatch.setattr(os, "environ", {"EDGE0_CACHE_DIR": str(tmp_path / "cache")})
-    monkeypatch.setattr("ctypes.CDLL", (loaded := []).append)
-    for packages in (CUDA12, CUDA13):
-        monkeypatch.setattr(environment.probe, "installed", packages.copy)
-        environment.load_libraries()
-    assert loaded == list(map(str, libraries))
-    assert environment.defaults("0.30.6")["CUDA_HOME"] == str(home)

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import backend_cuda
 from backend_cuda.cli import CommandError, select_backend
-from backend_cuda.runtime import environment
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -48,7 +47,6 @@ def _record(args: argparse.Namespace) -> None:
     if not args.file.parent.is_dir():
         raise CommandError(f"there is no folder {args.file.parent}")
     backend_cuda.deactivate()
-    environment.load_libraries()
     os.environ.setdefault("MLX_ENABLE_TF32", "0")  # Some GPUs otherwise keep 10 bits of each float32 operand.
 
     import mlx.core as mx

@@ -85,6 +85,6 @@ def fill(model: Any, context: int, batch: int) -> None:
             generator = BatchGenerator(model)
             answers = [compiled.BATCH_WARM_UP + 3 + i for i in range(size)]  # They leave the batch one by one.
             generator.insert([[0] * (length + i) for i in range(size)], answers)
-            while getattr(generator, "next_generated", generator.next)():
+            while generator.next_generated():
                 pass
             generator.close()

@@ -52,7 +52,6 @@ def build(label: str, source: str, arch: int, *, ptx: bool = False) -> Image:
     machine = f"compute_{known}" if ptx else "sm_90a" if known == 90 else f"sm_{known}"  # 90a adds the wide MMA.
     options = ["--std=c++17", "-default-device", f"--gpu-architecture={machine}"]
     digest = hashlib.sha256(repr((text, options, nvrtc.getVersion(), "fatbin")).encode()).hexdigest()
-    # Before 0.32.1, MLX takes two kernels of one name to be the same code.
     entry = re.sub(r"\W", "_", label, flags=re.ASCII)[:60] + "_" + digest[:24]
 
     def run() -> bytes:

@@ -1,14 +1,12 @@
 """Check the driver and the installed packages before MLX loads."""
 
 import ctypes
-import re
 import sys
 from dataclasses import dataclass
 from importlib import metadata
 
 from backend_cuda.runtime.backend import BackendError
 
-OLDEST_MLX, NEWEST_MLX = (0, 30, 6), (0, 32)
 OLDEST_ARCH = 75
 _MLX_BUILDS = {"mlx-cuda-12": 12, "mlx-cuda-13": 13}
 _CUPY_BUILDS = {"cupy-cuda12x": 12, "cupy-cuda13x": 13}
@@ -79,19 +77,6 @@ def query_driver() -> Driver:
     facts = ([ask("cuDeviceGetAttribute", attribute, device) for attribute in _ATTRIBUTES] for device in devices)
     gpus = tuple(Gpu(10 * major + minor, count, shared, bool(same)) for major, minor, count, shared, same in facts)
     return Driver((version // 1000, version % 1000 // 10), gpus)
-
-
-def check_mlx(backend: str, packages: dict[str, str]) -> None:
-    """Refuse a version of MLX whose internals were not tested, or whose two halves differ."""
-    if not (version := packages.get("mlx")):
-        return
-    numbers = tuple(map(int, re.findall(r"\d+", version)[:3]))
-    if numbers < OLDEST_MLX or numbers[:2] > NEWEST_MLX:
-        raise BackendError(backend, f"MLX {version} is not supported", "pip install 'mlx>=0.30.6,<0.33'")
-    for name in ("mlx-cpu", *_MLX_BUILDS):
-        if packages.get(name, version) != version:
-            cause = f"mlx {version} does not match {name} {packages[name]}"
-            raise BackendError(backend, cause, f"pip install {name}=={version}")
 
 
 def check_cuda(driver: Driver, packages: dict[str, str]) -> None:

@@ -67,9 +67,6 @@ def _stream_generate(original: Function) -> Function:
 
 
 def _batch_generator(original: Any) -> Any:
-    if not hasattr(original, "insert_segments"):  # Before mlx-lm 0.31.2.
-        return original
-
     class BatchGenerator(original):
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             super().__init__(*args, **kwargs)

@@ -9,8 +9,8 @@ from types import ModuleType
 from typing import Any
 
 SHIMS = {
-    "mlx": ("for_mlx", "for_repairs", "for_metal", "for_step", "for_streaming", "for_threads"),
-    "mlx_lm": ("for_mlx_lm", "for_metal", "for_step", "for_streaming", "for_threads", "for_server"),
+    "mlx": ("for_mlx", "for_repairs", "for_metal", "for_step", "for_streaming"),
+    "mlx_lm": ("for_mlx_lm", "for_metal", "for_step", "for_streaming", "for_routers", "for_server"),
     "edge0": ("for_edge0",),
 }
 """Foreign package -> the modules here that patch it.

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
 
-from backend_cuda.runtime import backend, environment, probe
+from backend_cuda.runtime import backend, environment, probe, versions
 from edge0_cuda_shims import forks, hook
 
 _refused: list[ModuleType] = []
@@ -19,7 +19,7 @@ def check(selected: str) -> None:
     if _failures:
         raise _failures[0]
     name, packages = backend.parse(selected), probe.installed()
-    probe.check_mlx(name, packages)
+    versions.check(name, packages)
     if name == "cuda":
         probe.check_cuda(probe.query_driver(), packages)
     if mx := _refused[0] if _refused else sys.modules.get("mlx.core"):
@@ -29,7 +29,6 @@ def check(selected: str) -> None:
 def prepare(selected: str) -> None:
     """Do what must precede MLX's load, which fails obscurely without a driver."""
     check(selected)
-    environment.load_libraries()
     if backend.parse(selected) == "cuda":
         for variable, value in environment.defaults(probe.installed().get("mlx", "source")).items():
             hook.set_variable(variable, value)
@@ -41,8 +40,9 @@ def loading(selected: str) -> Iterator[None]:
     try:
         yield
     except ImportError as error:
-        name = backend.parse(selected)
-        failure = backend.BackendError(name, f"MLX does not load ({error})", _install(name))
+        name, packages = backend.parse(selected), probe.installed()
+        fix = versions.reinstall(packages) if packages.keys() & versions.MLX_BUILDS else _install(name)
+        failure = backend.BackendError(name, f"MLX does not load ({error})", fix)
         if not isinstance(error, ModuleNotFoundError):
             _failures.append(failure)
         raise failure from None

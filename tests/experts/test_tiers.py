@@ -75,8 +75,6 @@ def test_a_replaced_or_edited_weight_stops_streaming(backend, checkpoint, load):
 
 
 def test_threads_share_the_smallest_pool(backend, checkpoint, load):
-    if not hasattr(mx, "new_thread_local_stream"):
-        pytest.skip("this MLX runs one thread at a time")
     model = load(checkpoint(), 0, 4, 64)
     forced(model, 2)
     alone = [forced(model, 2, 12, seed) for seed in range(3)]

@@ -52,11 +52,10 @@ def _nearest_even(x, grid):
 
 
 def as_metal_packs(w, mode, group, bits):
-    """Return codes, scales and biases. Shared exponents round up: MLX 0.32.5 does so on Metal, and 0.30.6 does not."""
+    """Return codes, scales and biases. Shared exponents round up."""
     w = w.astype(np.float32).reshape(-1, group)
     if mode == "affine":
         top, low, high = np.float32(2**bits - 1), w.min(1, keepdims=True), w.max(1, keepdims=True)
-        high = high.clip(0) if mx.__version__.startswith("0.30") else high  # As that version does on Metal.
         edge = np.where(abs(low) > high, low, high)
         scale = np.maximum((high - low) / top, np.float32(1e-7)) * np.where(abs(low) > high, 1, -1).astype(np.float32)
         steps = _round_away(edge / scale)

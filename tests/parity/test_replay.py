@@ -92,7 +92,6 @@ def test_a_bug_misses_in_every_format_and_dtype(cpu, bug):
 
 
 def _sum_in_half(op, x, w, **named):
-    """MLX 0.30 on the CPU has this very bug."""
     terms = x[..., None] * op(mx.eye(x.shape[-1], dtype=x.dtype), w, **named)
     return sum(terms[..., k, :] for k in range(x.shape[-1]))
 

@@ -9,13 +9,12 @@ from typing import Any
 from edge0_cuda_shims.for_edge0 import selector
 from edge0_cuda_shims.for_edge0.layer import layer_class
 from edge0_cuda_shims.for_edge0.surface import CheckedPatch
-from edge0_cuda_shims.for_threads import has_threads
 
 Function = Callable[..., Any]
 
 
 def _load_installed(original: Function) -> Function:
-    """Load the weights at once: from MLX 0.31.2, a lazy array fails on any thread but its own."""
+    """Load the weights at once: a lazy array fails on any thread but its own."""
     import mlx.core as mx
 
     @wraps(original)
@@ -146,8 +145,6 @@ def _chat(original: Function) -> Function:
     """Generate on one lasting thread. MLX gives each new one its own stream, CUDA graphs and compiled functions."""
     from concurrent.futures import ThreadPoolExecutor
 
-    if not has_threads():  # This MLX does not, and fails for good on a thread that has run out of memory.
-        return original
     worker = ThreadPoolExecutor(1, thread_name_prefix="edge0-generate")
 
     @wraps(original)
