@@ -10,7 +10,7 @@ from typing import Any
 
 SHIMS = {
     "mlx": ("for_mlx", "for_repairs", "for_metal", "for_step", "for_streaming"),
-    "mlx_lm": ("for_mlx_lm", "for_metal", "for_step", "for_streaming", "for_routers", "for_server"),
+    "mlx_lm": ("for_mlx_lm", "for_metal", "for_step", "for_streaming", "for_routers", "for_server", "for_drafts"),
     "edge0": ("for_edge0",),
 }
 """Foreign package -> the modules here that patch it.
