@@ -31,21 +31,26 @@ def random_packed(
 
 
 def build(name: str, bits: int | str = 4, dtype: mx.Dtype = mx.bfloat16, **overrides: Any) -> nn.Module:
-    """Return the model that ``CONFIGS[name]`` describes.
-
-    Every layer that can be quantized is, unless ``bits`` is 16. It may also name a recipe, such as ``"mixed_3_6"``.
-    """
+    """Return the model that ``CONFIGS[name]`` describes."""
     config = CONFIGS[name] | overrides
     architecture = import_module(f"mlx_lm.models.{config['model_type']}")
     model = architecture.Model(architecture.ModelArgs.from_dict(config))
+    return randomized(model, bits, dtype, config.get("expert_mode"))
+
+
+def randomized(model: nn.Module, bits: int | str, dtype: mx.Dtype, expert_mode: str | None = None) -> nn.Module:
+    """Give a new model its weights.
+
+    Every layer that can be quantized is, unless ``bits`` is 16. It may also name a recipe, such as ``"mixed_3_6"``.
+    """
 
     def packing(path: str, module: nn.Module) -> bool | dict[str, Any]:
         if not hasattr(module, "to_quantized") or bits == 16:
             return False
         if isinstance(bits, str):
             return import_module("mlx_lm.convert").mixed_quant_predicate_builder(bits, model)(path, module)
-        if config.get("expert_mode") and ".experts." in path:
-            return {"group_size": 32, "bits": 4, "mode": config["expert_mode"]}
+        if expert_mode and ".experts." in path:
+            return {"group_size": 32, "bits": 4, "mode": expert_mode}
         return {"group_size": 64, "bits": 8 if path.endswith((".gate", "router", "expert_gate")) else bits}
 
     # These build lazy arrays, which are replaced below before anything evaluates them.
