@@ -52,6 +52,7 @@ def test_every_kernel_compiles(gpu):
     kernels.append(
         kernel("gated_mxfp8", gpu, X=dtype, ACTIVATION=turn % 3, THREADS=256, STEPS=2, RESULTS=str(1 + turn % 2))
     )
+    kernels.append(kernel("scale_gradient", gpu, FORMAT=FORMATS[2 * turn], DOWN=dtype, ACROSS=mx.float32, TILE=128))
     half = mx.float16 if gpu.arch < 80 else mx.bfloat16
     flags = {"CAUSAL": turn % 2 == 0, "MASKED": turn % 2 == 1, "SINKS": True, "MASK": mx.bool_}
     tiles = {"QUERIES": 128, "KEYS": 32, "BLOCKS": 1, "HOPPER": gpu.hopper}

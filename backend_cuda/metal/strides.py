@@ -23,9 +23,6 @@ def strides_of(arrays: Sequence[mx.array], stream: Stream) -> mx.array:
 
 @cache
 def _reader(kinds: tuple[tuple[mx.Dtype, int], ...]) -> Any:
-    # Before 0.32.1, MLX takes two kernels of one name to be the same code.
-    name = "strides_" + "_".join(f"{str(dtype).rpartition('.')[2]}x{rank}" for dtype, rank in kinds)
     source = "".join(f"*out++ = in{i}_strides[{axis}];" for i, (_, rank) in enumerate(kinds) for axis in range(rank))
-    return mx.fast.cuda_kernel(
-        name, [f"in{i}" for i in range(len(kinds))], ["out"], source, ensure_row_contiguous=False
-    )
+    names = [f"in{i}" for i in range(len(kinds))]
+    return mx.fast.cuda_kernel("strides", names, ["out"], source, ensure_row_contiguous=False)

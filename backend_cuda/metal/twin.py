@@ -5,18 +5,14 @@ from typing import Any
 
 import mlx.core as mx
 
-from backend_cuda.ops.autodiff import OLD_MLX, or_zeros
+from backend_cuda.ops.autodiff import detached, or_zeros
 
 Op = Callable[..., Sequence[mx.array]]
 
 
 def with_derivatives(kernel: Op, twin: Op) -> Op:
     """Return ``kernel``, a function of two or more arrays, differentiated as ``twin``."""
-
-    @mx.custom_function
-    def function(*arrays: mx.array) -> list[mx.array]:
-        # Before 0.31, mx.jvp also walks into this body.
-        return list(kernel(*(map(mx.stop_gradient, arrays) if OLD_MLX else arrays)))
+    function = mx.custom_function(detached(lambda *arrays: list(kernel(*arrays))))
 
     def alike(*arrays: mx.array) -> list[mx.array]:
         # The two may differ in types and in axes of length one. The kernel's outputs are never evaluated here.

@@ -1,11 +1,12 @@
 """Attach derivatives to a kernel launch."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import cache
+from typing import Any, NoReturn
 
 import mlx.core as mx
 
-OLD_MLX = mx.__version__.startswith("0.30")
+from backend_cuda.runtime.tracing import is_traced
 
 
 def differentiable(
@@ -18,12 +19,7 @@ def differentiable(
     ``vjp(arguments, cotangent)`` gives the leading arguments' gradients, with ``None`` where there is none. MLX does
     not say which it needs, but evaluates only those. ``jvp(arguments, tangents)`` gets ``None`` for constants.
     """
-
-    def detached(*arguments: mx.array | None) -> mx.array:
-        return forward(*(each if each is None else mx.stop_gradient(each) for each in arguments))
-
-    # Before 0.31, mx.jvp also walks into a custom function's body.
-    function = mx.custom_function(detached if OLD_MLX else forward)
+    function = mx.custom_function(detached(forward))
 
     @function.vjp
     def _(arguments: Sequence[Any], cotangent: mx.array, _output: mx.array) -> list[mx.array]:
@@ -36,6 +32,27 @@ def differentiable(
 
     function.jvp(jvp)
     return function
+
+
+def detached(body: Callable[..., Any]) -> Callable[..., Any]:
+    """Return the body for a custom function. Before MLX 0.32.5, ``mx.jvp`` also walks into a body that it can see."""
+    return lambda *arguments: body(*(each if each is None else mx.stop_gradient(each) for each in arguments))
+
+
+def without_derivative(array: mx.array, kind: type, message: str) -> mx.array:
+    """Return ``array``, such that asking for a derivative with respect to it raises.
+
+    A custom ``vjp`` is not told which gradients are wanted, so it could only answer zero.
+    """
+    return _refusing(kind, message)(array) if is_traced(array) else array
+
+
+@cache
+def _refusing(kind: type, message: str) -> Any:
+    def refuse(*_: Any) -> NoReturn:
+        raise kind(message)
+
+    return differentiable(lambda array: array, refuse, refuse)
 
 
 def or_zeros(tangent: mx.array | None, like: mx.array) -> mx.array:

@@ -26,6 +26,8 @@ def conv1d(
 ) -> Any:
     """Convolve as ``mx.conv1d`` does."""
     out = stock.conv1d(input, weight, stride, padding, dilation, groups, stream=stream)  # Unevaluated, it checks.
+    if input.ndim != 3:  # MLX also takes images.
+        return out
     (batch, length, channels), taps, gpu = input.shape, weight.shape[1], device.target(stream)
     plain = (stride, padding, dilation, groups, len(weight)) == (1, 0, 1, channels, channels) and taps <= _MOST_TAPS
     if not (gpu and plain and out.size and out.dtype in FLOATS and batch < 2**16) or transforming():

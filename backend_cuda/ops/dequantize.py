@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from backend_cuda.ops.autodiff import differentiable, or_zeros
+from backend_cuda.ops.autodiff import differentiable, or_zeros, without_derivative
 from backend_cuda.ops.formats import Format, cast, format_of, require_float
 from backend_cuda.runtime import device, stock
 from backend_cuda.runtime.counters import count
@@ -33,23 +33,23 @@ def dequantize(
     group_size: int | None = None,
     bits: int | None = None,
     mode: str = "affine",
-    *later: Any,
+    global_scale: mx.array | None = None,
+    dtype: mx.Dtype | None = None,
+    *,
     stream: Stream = None,
-    **named: Any,
 ) -> mx.array:
-    """Dequantize ``w`` as ``mx.dequantize`` does, rounding each weight once, as Metal does.
-
-    The later arguments are ``global_scale`` (from MLX 0.31) and ``dtype``.
-    """
+    """Dequantize ``w`` as ``mx.dequantize`` does, rounding each weight once, as Metal does."""
     # Building MLX's own node, which is never evaluated, gives its errors, shape and dtype.
-    out = stock.dequantize(w, scales, biases, group_size, bits, mode, *later, stream=stream, **named)
+    out = stock.dequantize(w, scales, biases, group_size, bits, mode, global_scale, dtype, stream=stream)
     gpu = device.target(stream)
     if (gpu is None and device.is_stock(stream)) or not out.size:
         return out
     require_float("dequantize", out.dtype)
     format = format_of("dequantize", w, scales, biases, group_size, bits, mode)
-    global_scale = later[0] if later and isinstance(later[0], mx.array) else named.get("global_scale")
     scales, biases = (cast(each, format.scale_dtype, stream) for each in (scales, biases))
+    if biases is None:
+        message = f"[dequantize] There is no gradient wrt the quantized weights or scales in {mode}."
+        w, scales = (without_derivative(each, ValueError, message) for each in (w, scales))
     return _function(format, out.dtype, gpu, stream)(w, scales, biases, global_scale)
 
 
@@ -60,8 +60,9 @@ def reference(packed: Packed, format: Format, dtype: mx.Dtype) -> mx.array:
     w, scales, biases, global_scale = packed
     if format.mode == "affine":
         scales, biases = cast(scales, mx.float32), cast(biases, mx.float32)
-    scaled = {} if global_scale is None else {"global_scale": global_scale}
-    return stock.dequantize(w, scales, biases, dtype=mx.float32, **format.keywords, **scaled).astype(dtype)
+    return stock.dequantize(w, scales, biases, global_scale=global_scale, dtype=mx.float32, **format.keywords).astype(
+        dtype
+    )
 
 
 def expand(

@@ -6,7 +6,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from backend_cuda.ops.autodiff import or_zeros
+from backend_cuda.ops.autodiff import detached, or_zeros
 from backend_cuda.ops.formats import cast, require_float
 from backend_cuda.runtime import device
 from backend_cuda.runtime.counters import count
@@ -86,11 +86,6 @@ def _kernel(name: str, operands: Sequence[Any], **parameters: int) -> Kernel:
     )
 
 
-@mx.custom_function
-def _launch(*operands: Any) -> list[mx.array]:
-    return _forward(*map(mx.stop_gradient, operands[:6]), operands[6])
-
-
 def _forward(*operands: Any) -> list[mx.array]:
     q, k, v, g, beta, state, mask = operands
     (batch, tokens, key_heads, _), (heads, dv) = q.shape, v.shape[2:]
@@ -102,6 +97,9 @@ def _forward(*operands: Any) -> list[mx.array]:
         blocks=(ceil_div(dv, 16), heads, batch),
         threads=128,
     )
+
+
+_launch = mx.custom_function(detached(_forward))
 
 
 def _gradients(operands: Sequence[Any], cotangents: Sequence[mx.array]) -> list[mx.array]:

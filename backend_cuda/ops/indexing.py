@@ -20,12 +20,14 @@ def getitem(x: mx.array, key: Any) -> mx.array:
     return stock.getitem(x, key)
 
 
-def take_along_axis(a: mx.array, /, indices: mx.array, axis: int | None = None, *, stream: Stream = None) -> mx.array:
-    """Take values as ``mx.take_along_axis`` does."""
-    plain = stream is None and type(a) is type(indices) is mx.array and axis in (-1, a.ndim - 1)
-    if plain and indices.ndim and a.shape[:-1] == indices.shape[:-1] and (gpu := _target(a, indices)):
-        return take_rows(a, indices, gpu, a.ndim - 1)
-    return stock.take_along_axis(a, indices, axis, stream=stream)
+def take_along_axis(a: mx.array, /, indices: mx.array, *args: Any, stream: Stream = None, **named: Any) -> mx.array:
+    """Take values as ``mx.take_along_axis`` does. Whether ``axis`` has a default, and which, is left to MLX."""
+    if stream is None and type(a) is type(indices) is mx.array and len(args) + len(named) == 1 and indices.ndim:
+        axis = args[0] if args else named.get("axis")
+        along_last = type(axis) is int and axis in (-1, a.ndim - 1) and a.shape[:-1] == indices.shape[:-1]
+        if along_last and (gpu := _target(a, indices)):
+            return take_rows(a, indices, gpu, a.ndim - 1)
+    return stock.take_along_axis(a, indices, *args, stream=stream, **named)
 
 
 def _target(x: mx.array, indices: mx.array) -> Gpu | None:

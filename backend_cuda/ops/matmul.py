@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from backend_cuda.ops import adapters, plan
-from backend_cuda.ops.autodiff import differentiable, or_zeros
+from backend_cuda.ops import plan
+from backend_cuda.ops.autodiff import differentiable, or_zeros, without_derivative
 from backend_cuda.ops.dequantize import dequantize
 from backend_cuda.ops.formats import NVFP4_RANGE, cast, format_of, require_float
 from backend_cuda.ops.layout import Layout, lay_out
 from backend_cuda.ops.product import Operands, Product
+from backend_cuda.ops.scale_gradient import scale_gradients
 from backend_cuda.runtime import device, pacing, stock
 from backend_cuda.runtime.counters import count
 from backend_cuda.runtime.device import Stream
@@ -156,7 +157,14 @@ def _prepare(
     def forward(*arguments: Any) -> mx.array:
         return run(Operands(*arguments))
 
-    derivable = differentiable(forward, partial(_vjp, layout, stream), partial(_jvp, layout, stream))
+    function = differentiable(forward, partial(_vjp, layout, gpu, stream), partial(_jvp, layout, stream))
+
+    def derivable(x: mx.array, w: mx.array, scales: mx.array, biases: mx.array | None, *rest: Any) -> mx.array:
+        w = without_derivative(w, RuntimeError, f"[{op}] There is no gradient wrt the quantized weights.")
+        if biases is None:
+            scales = without_derivative(scales, ValueError, f"[{op}] There is no gradient wrt scales in {options[3]}.")
+        return function(x, w, scales, biases, *rest)
+
     return _Prepared((isinstance(run, Product) and run.shortcut(operands)) or forward, derivable)
 
 
@@ -173,7 +181,9 @@ def _again(layout: Layout, operands: Operands, stream: Stream, flip: bool = Fals
     return multiply(operands, (layout.problem.transpose != flip, format.group_size, format.bits, format.mode), stream)
 
 
-def _vjp(layout: Layout, stream: Stream, arguments: Sequence[Any], cotangent: mx.array) -> list[mx.array | None]:
+def _vjp(
+    layout: Layout, gpu: Gpu | None, stream: Stream, arguments: Sequence[Any], cotangent: mx.array
+) -> list[mx.array | None]:
     problem, operands = layout.problem, Operands(*arguments)
     x, w, scales, biases, lhs, rhs, global_scale = operands
     rows, matrices = _clamped(layout, lhs, rhs) if problem.gathered else (None, None)
@@ -188,12 +198,12 @@ def _vjp(layout: Layout, stream: Stream, arguments: Sequence[Any], cotangent: mx
         return [dx, *[None] * 5, mx.zeros(global_scale.size).at[matrices].add(each_scale).reshape(global_scale.shape)]
     if biases is None:
         return [dx]
+    if gpu and problem.gathered:
+        return [dx, None, *scale_gradients(layout, x, w, rows, matrices, cotangent, gpu, stream)]
 
     def dense_product(scales: mx.array, biases: mx.array) -> mx.array:
         dense = dequantize(w, scales, biases, dtype=mx.float32, **problem.format.keywords)
         dense, left = dense.swapaxes(-1, -2) if problem.transpose else dense, x.astype(mx.float32)
-        if problem.gathered and adapters.NEEDED:  # MLX's gather_mm has no gradient on CUDA.
-            return left.reshape(-1, *left.shape[-2:])[rows] @ dense.reshape(-1, *dense.shape[-2:])[matrices]
         if problem.gathered:
             return mx.gather_mm(left, dense, rows, matrices)
         return left @ (dense if x.ndim > 2 else dense[(0,) * (dense.ndim - 2)])

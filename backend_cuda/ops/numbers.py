@@ -4,7 +4,7 @@ MLX keeps the number in the host's memory, and every block of the kernel then fe
 """
 
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, wraps
 from typing import Any
 
 import mlx.core as mx
@@ -22,6 +22,7 @@ Operator = Callable[[mx.array, Any], mx.array]
 def with_number_on_gpu(operator: Operator) -> Operator:
     """Wrap a commutative operator of ``mx.array``."""
 
+    @wraps(operator)
     def method(self: mx.array, other: Any) -> mx.array:
         suits = type(other) is float and other and _size(self) >= LARGE and self.dtype in FLOATS
         if suits and device.target() and not transforming():

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import mlx.core as mx
 
-from backend_cuda.ops.autodiff import differentiable
+from backend_cuda.ops.autodiff import differentiable, without_derivative
 from backend_cuda.ops.dequantize import dequantize
 from backend_cuda.ops.formats import NVFP4_RANGE
 from backend_cuda.ops.matmul import gather_qmm
@@ -31,15 +31,17 @@ def qqmm(
     stream: Stream = None,
 ) -> mx.array:
     """Quantize ``x``, and ``w`` if it is not yet, and multiply as ``mx.qqmm`` does."""
-    ranges = [] if global_scale_x is global_scale_w is None else [global_scale_x, global_scale_w]
+    ranges = global_scale_x, global_scale_w
     # Building MLX's own node, which is never evaluated, gives its errors.
     out, gpu = stock.qqmm(x, w, scales, group_size, bits, mode, *ranges, stream=stream), device.target(stream)
     has_hardware = gpu is not None and gpu.arch >= _BLACKWELL and mode != "mxfp4"
     if has_hardware or (gpu is None and device.is_stock(stream)):
         return out
     packing = {"group_size": group_size, "bits": bits, "mode": mode, "stream": stream}
-    function = differentiable(partial(_product, packing), partial(_vjp, packing), partial(_no_derivative, "qqmm"))
-    return function(x, w, scales, global_scale_x, global_scale_w)
+    if w.dtype == mx.uint32:
+        w = without_derivative(w, ValueError, "[qqmm] There is no gradient wrt the quantized weights.")
+    refuse = partial(_no_derivative, RuntimeError, "qqmm")
+    return differentiable(partial(_product, packing), partial(_vjp, packing), refuse)(x, w, scales, *ranges)
 
 
 def gather_qqmm(
@@ -68,18 +70,18 @@ def gather_qqmm(
         return out
     if global_scale_x is None or global_scale_w is None:
         ranges = (None, None)
-    refuse: Callable[..., Any] = partial(_no_derivative, "gather_qqmm")
+    refuse: Callable[..., Any] = partial(_no_derivative, ValueError, "gather_qqmm")
     return differentiable(partial(_product, packing), refuse, refuse)(x, w, scales, *ranges, *indices)
 
 
 def _product(packing: dict[str, Any], x: mx.array, w: mx.array, scales: Any, *rest: Any) -> mx.array:
     x_range, w_range, lhs, rhs = (*rest, None, None)[:4]
     if w.dtype != mx.uint32:
-        w, scales = quantize(w, **packing, **_scaled(w_range))
+        w, scales = quantize(w, **packing, global_scale=w_range)
     # Half precision holds a code times its group's scale, but not times a global scale too.
     dtype = x.dtype if x_range is None else mx.float32
-    codes, x_scales = quantize(mx.atleast_2d(x), **packing, **_scaled(x_range))
-    rounded = dequantize(codes, x_scales, dtype=dtype, **packing, **_scaled(x_range)).reshape(x.shape)
+    codes, x_scales = quantize(mx.atleast_2d(x), **packing, global_scale=x_range)
+    rounded = dequantize(codes, x_scales, dtype=dtype, **packing, global_scale=x_range).reshape(x.shape)
     if x.ndim == 2 < w.ndim and rhs is None:  # Without indices, it would meet only the first matrix.
         rhs = mx.arange(prod(w.shape[:-2]), dtype=mx.uint32).reshape(w.shape[:-2])
     out = gather_qmm(rounded, w, scales, None, lhs, rhs, **packing)
@@ -88,10 +90,6 @@ def _product(packing: dict[str, Any], x: mx.array, w: mx.array, scales: Any, *re
     if w_range.size > 1:
         w_range = (w_range.reshape(w.shape[:-2]) if rhs is None else w_range.flatten()[rhs])[..., None, None]
     return (out * (w_range / NVFP4_RANGE)).reshape(out.shape).astype(x.dtype)
-
-
-def _scaled(largest: mx.array | None) -> dict[str, Any]:
-    return {} if largest is None else {"global_scale": largest}
 
 
 def _vjp(packing: dict[str, Any], arguments: Sequence[Any], cotangent: mx.array) -> list[mx.array | None]:
@@ -105,10 +103,10 @@ def _vjp(packing: dict[str, Any], arguments: Sequence[Any], cotangent: mx.array)
         return _product(packing, a, b, None, largest, b_range)
 
     if w.dtype == mx.uint32:
-        dense = dequantize(w, scales, dtype=x.dtype, **packing, **_scaled(w_range))
+        dense = dequantize(w, scales, dtype=x.dtype, **packing, global_scale=w_range)
         return [product(cotangent, dense.T, w_range).reshape(x.shape)]
     return [product(cotangent, w.T, w_range).reshape(x.shape), product(cotangent.T, rows.T, x_range)]
 
 
-def _no_derivative(op: str, *_: Any) -> NoReturn:
-    raise ValueError(f"[{op}] This derivative is not implemented, as in MLX.")
+def _no_derivative(kind: type[Exception], op: str, *_: Any) -> NoReturn:
+    raise kind(f"[{op}] This derivative is not implemented, as in MLX.")

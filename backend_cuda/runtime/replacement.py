@@ -1,8 +1,15 @@
 """Have a Python function pass for one of MLX's."""
 
+import threading
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
+from weakref import WeakSet
+
+LOCK = threading.RLock()
+"""Held while replacements are listed."""
+
+_all: "WeakSet[Replacement]" = WeakSet()
 
 
 class Replacement:
@@ -20,6 +27,8 @@ class Replacement:
         for name in ("__name__", "__qualname__", "__doc__"):
             if hasattr(original, name):
                 setattr(self, name, getattr(original, name))
+        with LOCK:
+            _all.add(self)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -39,3 +48,10 @@ def replacing(original: Any, new: Any) -> Any:
     """Return what to put in place of ``original``: ``new``, unless only ``new`` would bind as a method."""
     is_unbound = callable(original) and not isinstance(original, type) and not hasattr(type(original), "__get__")
     return Replacement(new, original) if is_unbound and type(new) is FunctionType else new
+
+
+def redirect(target: Callable[[Replacement], Callable[..., Any]]) -> None:
+    """Have each replacement that exists now call ``target(replacement)``."""
+    with LOCK:
+        for each in _all:
+            each.__call__ = target(each)

@@ -1,7 +1,5 @@
 """MLX's own versions of the functions that the shims replace. Imported before any patch is applied."""
 
-from typing import Any
-
 import mlx.core as mx
 
 attention = mx.fast.scaled_dot_product_attention
@@ -9,9 +7,10 @@ compile = mx.compile
 conv1d = mx.conv1d
 dequantize = mx.dequantize
 eval = mx.eval
+export_function = mx.export_function
 gather_mm = mx.gather_mm
 gather_qmm = mx.gather_qmm
-gather_qqmm: Any = getattr(mx, "gather_qqmm", None)
+gather_qqmm = mx.gather_qqmm
 qqmm = mx.qqmm
 quantize = mx.quantize
 quantized_matmul = mx.quantized_matmul

@@ -6,10 +6,17 @@ from functools import cache, partial
 
 import mlx.core as mx
 
+from backend_cuda.runtime import stock
+
 
 def transforming() -> bool:
     """Say whether the caller is inside ``mx.compile``, ``mx.grad``, ``mx.vmap`` or another transformation."""
     return _probe()[0]()
+
+
+def is_traced(array: mx.array) -> bool:
+    """Say whether an array may depend on the inputs of a running transformation."""
+    return _is_tracer()(ctypes.c_void_p(native(array)))
 
 
 def native(array: mx.array) -> int:
@@ -26,7 +33,12 @@ def _probe() -> tuple[Callable[[], bool], mx.array]:
         leaked.append(x)
         return x
 
-    mx.export_function(lambda _: None, leak, mx.array(0))
-    is_tracer = ctypes.PyDLL(mx.__file__)._ZNK3mlx4core5array9is_tracerEv
-    is_tracer.restype = ctypes.c_bool
-    return partial(is_tracer, ctypes.c_void_p(native(leaked[0]))), leaked[0]
+    stock.export_function(lambda _: None, leak, mx.array(0))
+    return partial(_is_tracer(), ctypes.c_void_p(native(leaked[0]))), leaked[0]
+
+
+@cache
+def _is_tracer() -> Callable[..., bool]:
+    function = ctypes.PyDLL(mx.__file__)._ZNK3mlx4core5array9is_tracerEv
+    function.restype = ctypes.c_bool
+    return function

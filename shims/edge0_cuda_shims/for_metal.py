@@ -1,5 +1,6 @@
 """What is replaced for code that was written for a Mac. ``mx.metal.is_available()`` stays false."""
 
+import sys
 from collections.abc import Callable
 from functools import cache, partial, wraps
 from types import FunctionType, SimpleNamespace
@@ -18,10 +19,14 @@ def _metal_kernel(original: Function) -> Function:
     @wraps(original)
     def metal_kernel(*args: Any, **kwargs: Any) -> Function:
         from backend_cuda.metal import kernel
+        from backend_cuda.runtime.exporting import exporting
 
         translated, by_mlx = kernel.metal_kernel(*args, **kwargs), original(*args, **kwargs)
-        # Kernels are made at import, so they can outlive the backend.
-        return Replacement(lambda **call: (translated if backend.active == "cuda" else by_mlx)(**call), by_mlx)
+
+        def launch(**call: Any) -> Any:  # Kernels are made at import, so they can outlive the backend.
+            return (translated if backend.active == "cuda" and not exporting() else by_mlx)(**call)
+
+        return Replacement(launch, by_mlx)
 
     return metal_kernel
 
@@ -40,31 +45,33 @@ def _device_info(original: Function) -> Function:
     return device_info
 
 
-def _with_kernel(launcher: Any, name: str, factory: str) -> Function:
-    """Return a copy of ``launcher`` whose global ``name`` is the kernel that ``factory`` makes on a Mac."""
-    from backend_cuda.metal.kernel import metal_kernel
+def _as_on_a_mac(module: str, name: str, factory: str, **arguments: bool) -> Patch:
+    """Make the kernel ``name``, which ``factory`` leaves as ``None`` where there is no Metal."""
 
-    def rebound(function: Any, **names: Any) -> Function:
-        return FunctionType(function.__code__, {**function.__globals__, **names}, None, function.__defaults__)
+    def make(_none: None) -> Function:
+        import mlx.core as mx
 
-    mac = SimpleNamespace(
-        metal=SimpleNamespace(is_available=lambda: True), fast=SimpleNamespace(metal_kernel=metal_kernel)
-    )
-    return rebound(launcher, **{name: rebound(launcher.__globals__[factory], mx=mac)()})
+        function = getattr(sys.modules[module], factory)
+        mac = SimpleNamespace(metal=SimpleNamespace(is_available=lambda: True), fast=mx.fast)
+        names = function.__globals__ | {"mx": mac, "can_run_metal": mac.metal.is_available}
+        return FunctionType(function.__code__, names, None, function.__defaults__)(**arguments)
+
+    return Patch(module, name, make, optional=True)
 
 
 def _launches_kernels() -> bool:
     """The step compiler fuses the plain ops, and could not see into a kernel."""
     from backend_cuda.runtime import device
+    from backend_cuda.runtime.exporting import exporting
     from backend_cuda.step.placeholders import is_recording
 
-    return bool(device.target()) and not is_recording()
+    return bool(device.target()) and not is_recording() and not exporting()
 
 
 def _ssm_update(original: Any) -> Function:
     from backend_cuda.metal.twin import with_derivatives
 
-    kernel = _with_kernel(original.__globals__["ssm_update_kernel"], "_ssm_kernel", "make_ssm_kernel")
+    kernel = original.__globals__["ssm_update_kernel"]
 
     @cache
     def step(limit: tuple[float, float]) -> Function:
@@ -97,7 +104,7 @@ def _wkv7(original: Any) -> Function:
 
     from backend_cuda.metal.twin import with_derivatives
 
-    kernel = _with_kernel(original.__globals__["wkv7_kernel"], "_wkv7_kernel", "_make_wkv7_kernel")
+    kernel = original.__globals__["wkv7_kernel"]
     scan = with_derivatives(kernel, partial(original, None))  # The layer serves only to make a missing state.
 
     @wraps(original)
@@ -110,10 +117,25 @@ def _wkv7(original: Any) -> Function:
     return _wkv7
 
 
+_DELTA, _LOSSES = "mlx_lm.models.gated_delta", "mlx_lm.tuner.losses"
+_DELTA_VARIANTS = {"": (False, False), "_masked": (True, False), "_vec": (False, True), "_vec_masked": (True, True)}
+
 PATCHES = [
     Patch("mlx.core", "fast.metal_kernel", _metal_kernel),
     Patch("mlx.core", "device_info", _device_info),
     Patch("mlx.core", "metal.device_info", _device_info),
+    _as_on_a_mac("mlx_lm.models.ssm", "_ssm_kernel", "make_ssm_kernel"),
     Patch("mlx_lm.models.ssm", "ssm_update", _ssm_update),
+    _as_on_a_mac("mlx_lm.models.rwkv7", "_wkv7_kernel", "_make_wkv7_kernel"),
     Patch("mlx_lm.models.rwkv7", "Rwkv7TimeMixing._wkv7", _wkv7),
+    *(
+        _as_on_a_mac(_DELTA, f"_gated_delta_kernel{end}", "_make_gated_delta_kernel", has_mask=mask, vectorized=vector)
+        for end, (mask, vector) in _DELTA_VARIANTS.items()
+    ),
+    _as_on_a_mac(_DELTA, "_gated_delta_kernel_xtree", "_make_gated_delta_kernel_xtree"),
+    _as_on_a_mac(_DELTA, "_gated_delta_kernel_packed", "_make_gated_delta_packed_kernel"),
+    *(
+        _as_on_a_mac(_LOSSES, f"_{name}_kernel", f"_make_{name}_kernel")
+        for name in ("kl_forward", "kl_backward", "js_forward", "js_backward")
+    ),
 ]

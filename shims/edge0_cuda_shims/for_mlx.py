@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from functools import wraps
+from types import FunctionType
 from typing import Any
 
 from backend_cuda.runtime import backend, probe
@@ -13,10 +14,28 @@ _LAUNCHER = "mlx._distributed_utils.launch"
 _DEVICES = "CUDA_VISIBLE_DEVICES"
 
 
-def _gather_mm(original: Function) -> Function:
-    from backend_cuda.ops import adapters
+def _exporting(original: Function) -> Function:
+    from backend_cuda.runtime.exporting import with_stock_ops
 
-    return adapters.gather_mm if adapters.NEEDED else original
+    def export(*args: Any, **kwargs: Any) -> Any:
+        fun = args[1] if len(args) > 1 else kwargs.get("fun")
+        if not callable(fun) or (type(fun) is FunctionType and fun.__module__.startswith("backend_cuda.step.")):
+            return original(*args, **kwargs)
+        if len(args) > 1:
+            return original(args[0], with_stock_ops(fun), *args[2:], **kwargs)
+        return original(*args, **kwargs | {"fun": with_stock_ops(fun)})
+
+    return export
+
+
+def _import_function(original: Function) -> Function:
+    def import_function(*args: Any, **kwargs: Any) -> Any:
+        from backend_cuda.ops.imported import on_our_kernels
+
+        found = original(*args, **kwargs)
+        return (on_our_kernels(found[0]), found[1]) if type(found) is tuple else on_our_kernels(found)
+
+    return import_function
 
 
 def _with_number_on_gpu(original: Function) -> Function:
@@ -69,9 +88,8 @@ def _start_rank(original: Function) -> Function:
 PATCHES = [
     Patch("mlx.core", "quantized_matmul", replacement("backend_cuda.ops.matmul:quantized_matmul")),
     Patch("mlx.core", "gather_qmm", replacement("backend_cuda.experts.streamed:gather_qmm")),
-    Patch("mlx.core", "gather_mm", _gather_mm),
     Patch("mlx.core", "qqmm", replacement("backend_cuda.ops.qqmm:qqmm")),
-    Patch("mlx.core", "gather_qqmm", replacement("backend_cuda.ops.qqmm:gather_qqmm"), optional=True),
+    Patch("mlx.core", "gather_qqmm", replacement("backend_cuda.ops.qqmm:gather_qqmm")),
     Patch("mlx.core", "dequantize", replacement("backend_cuda.ops.dequantize:dequantize")),
     Patch("mlx.core", "quantize", replacement("backend_cuda.ops.quantize:quantize")),
     Patch("mlx.core", "array.__getitem__", replacement("backend_cuda.ops.indexing:getitem")),
@@ -80,6 +98,8 @@ PATCHES = [
     Patch("mlx.core", "fast.scaled_dot_product_attention", replacement("backend_cuda.ops.attention:attention")),
     Patch("mlx.core", "fast.gated_delta_update", _gated_delta_update, optional=True),
     Patch("mlx.core", "compile", replacement("backend_cuda.step.pointwise:compile")),
+    *(Patch("mlx.core", name, _exporting) for name in ("export_function", "exporter")),
+    Patch("mlx.core", "import_function", _import_function),
     Patch("mlx.core", "conv1d", replacement("backend_cuda.ops.depthwise:conv1d")),
     *(Patch("mlx.core", f"array.__{name}__", _with_number_on_gpu) for name in ("mul", "rmul", "add", "radd")),
     Patch(_LAUNCHER, "RemoteProcess.__init__", _start_rank),

@@ -12,19 +12,33 @@ Function = Callable[..., Any]
 
 def _gated_delta_ops(original: Function) -> Function:
     import mlx.core as mx
-    import mlx_lm._version
 
     from backend_cuda.ops import gated_delta
-
-    state_follows_queries = mlx_lm._version.__version__ == "0.31.0"
+    from backend_cuda.runtime.exporting import exporting
 
     @wraps(original)
     def gated_delta_ops(q: Any, k: Any, v: Any, g: Any, beta: Any, state: Any = None, mask: Any = None) -> Any:
-        if state is None:
-            state = mx.zeros((len(q), *v.shape[2:], q.shape[3]), q.dtype if state_follows_queries else mx.float32)
+        if exporting():
+            return original(q, k, v, g, beta, state, mask)
+        state = mx.zeros((len(q), *v.shape[2:], q.shape[3])) if state is None else state
         return gated_delta.gated_delta(q, k, v, g, beta, state, mask)
 
     return gated_delta_ops
+
+
+def _gated_delta_kernel(original: Function) -> Function:
+    """mlx-lm promises that its launchers agree bit for bit, so they all become ours."""
+    from backend_cuda.ops import gated_delta
+    from backend_cuda.runtime.exporting import exporting
+
+    @wraps(original)
+    def gated_delta_kernel(q: Any, k: Any, v: Any, g: Any, beta: Any, state: Any, mask: Any = None) -> Any:
+        if exporting():
+            return original(q, k, v, g, beta, state, mask)
+        y, new_state = gated_delta.gated_delta(q, k, v, g, beta, state, mask)
+        return [y, new_state.astype(state.dtype)]
+
+    return gated_delta_kernel
 
 
 def _quantized_attention(original: Function) -> Function:
@@ -69,16 +83,28 @@ def _switch_glu(original: Function) -> Function:
 
 
 def _gather_sort(original: Function) -> Function:
-    return lambda x, indices: (x, indices, None) if _experts.group_themselves else original(x, indices)
+    @wraps(original)
+    def _gather_sort(x: Any, indices: Any) -> Any:
+        return (x, indices, None) if _experts.group_themselves else original(x, indices)
+
+    return _gather_sort
 
 
 def _scatter_unsort(original: Function) -> Function:
-    return lambda x, order, shape=None: x if order is None else original(x, order, shape)
+    @wraps(original)
+    def _scatter_unsort(x: Any, inv_order: Any, shape: Any = None) -> Any:
+        return x if inv_order is None else original(x, inv_order, shape)
+
+    return _scatter_unsort
 
 
-_SWITCH = "mlx_lm.models.switch_layers"
+_DELTA, _SWITCH = "mlx_lm.models.gated_delta", "mlx_lm.models.switch_layers"
 PATCHES = [
-    Patch("mlx_lm.models.gated_delta", "gated_delta_ops", _gated_delta_ops),
+    Patch(_DELTA, "gated_delta_ops", _gated_delta_ops),
+    *(
+        Patch(_DELTA, f"gated_delta_kernel{end}", _gated_delta_kernel, optional=True)
+        for end in ("", "_unpacked", "_xtree")
+    ),
     Patch("mlx_lm.models.base", "quantized_scaled_dot_product_attention", _quantized_attention),
     Patch(_SWITCH, "SwitchGLU.__call__", _switch_glu),
     Patch(_SWITCH, "_gather_sort", _gather_sort),

@@ -37,10 +37,16 @@ def test_the_kernel_runs_and_can_be_differentiated(case, label):
     assert backend_cuda.stats()["kernels"] == {label: 1}
     assert not mx.metal.is_available()
     assert_close(outputs, on_cpu(lambda: original(*arrays)))
-    # On 0.30, mx.jvp of Mamba's plain ops crashes.
-    for transform, seeds in ((mx.vjp, list(outputs)), (mx.jvp, arrays))[: 2 - mx.__version__.startswith("0.30")]:
+    for transform, seeds in ((mx.vjp, list(outputs)), (mx.jvp, arrays)):
         expected = on_cpu(partial(transform, original, arrays, seeds))
         assert_close(transform(patched, arrays, seeds), expected)
+
+
+def test_the_launchers_can_be_called_as_on_a_mac():
+    _, original, arrays = mamba(32)
+    assert_close(ssm.ssm_update_kernel(*arrays, (0.001, 100.0)), on_cpu(lambda: original(*arrays)))
+    _, original, arrays = rwkv(32)
+    assert_close(rwkv7.wkv7_kernel(*arrays), on_cpu(lambda: original(*arrays)))
 
 
 def test_rwkv_starts_from_an_empty_state():

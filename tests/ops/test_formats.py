@@ -85,7 +85,6 @@ def test_nan_and_infinity_spoil_only_their_own_row(everywhere, dtype, rows):
 
 @pytest.mark.parametrize("items", [4, 70])
 @pytest.mark.parametrize("transpose", [True, False])
-@pytest.mark.skipif(mx.__version__.startswith("0.30"), reason="this MLX has no global scales")
 def test_nvfp4_global_scales(everywhere, items, transpose):
     w, x = weights((3, 64, 64), "nvfp4"), normal((items, 1, 64))
     amax, indices = np.array([700.0, 3000.0, 90.0]), np.arange(items) % 3

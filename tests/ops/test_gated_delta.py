@@ -62,6 +62,14 @@ def test_mlx_lm_gets_it_and_agrees_with_its_own_loop(backend):
         assert_accurate(mine, stock)
 
 
+def test_mlx_lms_kernel_can_be_called(backend):
+    from mlx_lm.models import gated_delta as theirs
+
+    arrays = operands(2, 9, 1, 2, 32, 16, False, mx.float32)
+    for mine, expected in zip(theirs.gated_delta_kernel(*arrays), loop(arrays, None), strict=True):
+        assert_accurate(mine, expected, mx.float32)
+
+
 @pytest.mark.parametrize(
     ("shape", "per_channel", "masked", "dtype"),
     [

@@ -8,12 +8,10 @@ import tiny_models
 from oracle import DTYPES, E4M3, assert_accurate, exact, normal, rounded, weights
 
 import backend_cuda
-from backend_cuda.ops.autodiff import OLD_MLX
 from backend_cuda.ops.gated_mxfp8 import ACTIVATIONS, reference
 from backend_cuda.runtime import stock
 
-MODES = ("nvfp4", "mxfp8", "mxfp4")[: 2 if OLD_MLX else 3]
-newer_mlx = pytest.mark.skipif(not hasattr(mx, "gather_qqmm"), reason="this MLX has no gather_qqmm")
+MODES = ("nvfp4", "mxfp8", "mxfp4")
 
 
 def requantized(array, mode, **scale):
@@ -30,7 +28,6 @@ def test_qqmm(everywhere, mode):
     assert backend_cuda.stats()["reference" if everywhere == "reference" else "kernels"]["dequantize"] == 2
 
 
-@newer_mlx
 def test_global_scales(everywhere):
     x, w = normal((3, 64), mx.float16), normal((2, 32, 64), mx.float16, 2)
     of_x, of_w = mx.array(5.0), mx.array(4.5)
@@ -42,7 +39,6 @@ def test_global_scales(everywhere):
     assert_accurate(out, np.stack([2 * expected[1], expected[0]]))
 
 
-@newer_mlx
 def test_gather_qqmm(everywhere):
     x, w, lhs, rhs = normal((3, 2, 64)), weights((4, 32, 64), "mxfp8"), [[2], [0]], [3, 1, 1]
     out = mx.gather_qqmm(x, *w.packed, mx.array(lhs), mx.array(rhs), mode="mxfp8")

@@ -114,10 +114,37 @@ def test_jvp(backend):
     assert_accurate(out, (exact(tangent) + exact(x)) @ w.matrices())
 
 
+@pytest.mark.parametrize(
+    ("format", "operand", "error"),
+    [("4bit-g64", 0, RuntimeError), ("mxfp4", 0, RuntimeError), ("mxfp4", 1, ValueError)],
+)
+@pytest.mark.parametrize("wrap", [lambda f: f, mx.compile], ids=["plain", "compile"])
+def test_packed_operands_have_no_gradient(backend, format, operand, error, wrap):
+    w, x = weights((2, 32, 64), format, F32), normal((2, 1, 64), F32)
+
+    def gradient(op, *operands, **options):
+        return wrap(mx.grad(lambda *packed: op(*operands, *packed, **options, **w.keywords).sum(), operand))(*w.packed)
+
+    for owner in (stock, mx):
+        with pytest.raises(error, match="no gradient wrt"):
+            gradient(owner.quantized_matmul, x)
+        with pytest.raises(error, match="no gradient wrt"):
+            gradient(owner.gather_qmm, x, rhs_indices=mx.array([1, 0]))
+    if format == "mxfp4":
+        with pytest.raises(ValueError, match="no gradient wrt"):
+            gradient(mx.dequantize)
+
+
+def test_weights_that_a_compiled_step_captures_need_no_gradient(backend):
+    w, x = weights((32, 64), "mxfp4"), normal((3, 64), F32)
+    state = list(w.packed)
+    step = mx.compile(mx.grad(lambda x: mx.quantized_matmul(x, *state, **w.keywords).sum()), inputs=state)
+    assert_accurate(step(x), np.ones((3, 32)) @ w.dense)
+
+
 def test_dequantize_under_vmap_and_jvp(backend):
     w = weights((3, 8, 64), dtype=F32)
-    if backend == "reference" or not mx.__version__.startswith("0.30"):  # MLX 0.30 cannot vmap any kernel.
-        assert_accurate(mx.vmap(mx.dequantize)(*w.packed), w.dense)
+    assert_accurate(mx.vmap(mx.dequantize)(*w.packed), w.dense)
     _, [out] = mx.jvp(lambda s, b: mx.dequantize(w.packed[0], s, b), w.packed[1:], w.packed[1:])
     assert_accurate(out, w.dense)
 
@@ -129,8 +156,7 @@ def test_threads(backend):
         x = normal((seed, 128), seed=seed)
         assert_accurate(mx.quantized_matmul(x, *w.packed), exact(x) @ w.dense.T)
 
-    # MLX 0.30 shares one stream between threads without a lock, so they must take turns.
-    with ThreadPoolExecutor(1 if mx.__version__.startswith("0.30") else 4) as pool:
+    with ThreadPoolExecutor(4) as pool:
         list(pool.map(work, range(1, 17)))
 
 
