@@ -54,10 +54,13 @@ MAPS = frozenset(
     abs add arctan arctan2 bitwise_and bitwise_or bitwise_xor ceil cos divide equal erf exp expm1 floor floor_divide
     greater greater_equal left_shift less less_equal log log1p log2 logaddexp logical_and logical_not logical_or
     maximum minimum multiply negative not_equal power remainder right_shift round rsqrt sigmoid sign sin sqrt square
-    subtract tanh where
+    subtract tanh truncate_divide where
     """.split()  # noqa: SIM905
 )
-"""Elementwise ops, each meaning the ``mlx.core`` function of that name."""
+"""Elementwise ops, each meaning the ``mlx.core`` function of that name.
+
+Two divide integers, on which MLX's versions disagree: ``floor_divide`` rounds down, and ``truncate_divide`` to zero.
+"""
 
 MOST_TOKENS = 16
 """The most that a step may take of one sequence."""

@@ -98,7 +98,13 @@ def _(b: Builder, p: Primitive) -> Node:
 
 @_rule("Divide")
 def _(b: Builder, p: Primitive) -> Node:
-    return _map(b, p, "divide" if mx.issubdtype(p.dtype, mx.floating) else "floor_divide")
+    return _map(b, p, "divide" if mx.issubdtype(p.dtype, mx.floating) else "truncate_divide")
+
+
+@_rule("FloorDivide")
+def _(b: Builder, p: Primitive) -> Node:
+    """A float quotient is rounded to its type first."""
+    return b.map("floor", _map(b, p, "divide")) if mx.issubdtype(p.dtype, mx.floating) else _map(b, p, "floor_divide")
 
 
 @_rule("Arange")
@@ -173,8 +179,8 @@ def _updated(b: Builder, x: Node, update: Node, starts: Sequence[int], steps: Se
 
 @_rule("SliceUpdate")
 def _(b: Builder, p: Primitive) -> Node:
-    (x, update), (*kind, starts, _, steps) = p.inputs, p.arguments  # MLX 0.30 has no kind.
-    if kind and (name := _COMBINERS[kind[0]]):
+    (x, update), (kind, starts, _, steps) = p.inputs, p.arguments
+    if name := _COMBINERS[kind]:
         update = b.map(name, b.slice(x, starts, steps, update.shape), update)
     return _updated(b, x, update, starts, steps)
 

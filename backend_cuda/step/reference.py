@@ -44,6 +44,9 @@ def evaluate(node: Node, inputs: Sequence[mx.array]) -> mx.array:
             return mx.array(attrs["value"], node.dtype)
         case "iota":
             return mx.arange(node.shape[0], dtype=mx.int32)
+        case "map" if attrs["name"] in ("floor_divide", "truncate_divide"):
+            quotient, rest = mx.divmod(*inputs)  # It rounds down in every version.
+            return quotient if attrs["name"] == "floor_divide" else quotient + ((quotient < 0) & (rest != 0))
         case "map":
             return getattr(mx, attrs["name"])(*inputs)
         case "cast":

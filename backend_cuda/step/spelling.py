@@ -22,13 +22,14 @@ _MAPS = {
     "abs": "{0} < 0 ? -{0} : {0}",
     "arctan": "atanf({0})",
     "arctan2": "atan2f({0}, {1})",
-    "floor_divide": "{1} ? ({0} - modulo({0}, {1})) / {1} : 0",
+    "floor_divide": "{1} ? {0} / {1} - ({0} % {1} != modulo({0}, {1})) : 0",
     "logical_not": "!{0}",
     "maximum": "Max{{}}({0}, {1})",
     "minimum": "Min{{}}({0}, {1})",
     "negative": "-{0}",
     "remainder": "modulo({0}, {1})",
     "square": "multiply({0}, {0})",
+    "truncate_divide": "{1} ? {0} / {1} : 0",
     "where": "{0} ? {1} : {2}",
     **dict.fromkeys(("ceil", "floor", "round"), "{0}"),
 }
@@ -36,7 +37,6 @@ _FLOAT_MAPS = {
     "abs": "fabsf({0})",
     "ceil": "ceilf({0})",
     "floor": "floorf({0})",
-    "floor_divide": "floorf({0} / {1})",
     "round": "rintf({0})",
 }
 _EXACT = ("abs", "maximum", "minimum", "negative", "where", "sign")
