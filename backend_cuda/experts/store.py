@@ -1,11 +1,9 @@
 """The three tiers behind layers whose experts are alike: a pool of slots on the GPU, host memory, and the files."""
 
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
@@ -15,6 +13,7 @@ from backend_cuda.experts.host import HostTier
 from backend_cuda.ops.rows import copy_rows
 from backend_cuda.runtime import counters, device, memory
 from backend_cuda.runtime.launch import Shape, ceil_div, kernel
+from backend_cuda.runtime.turns import turn
 
 MOST_FETCHED = 128
 """Half the ``WINDOW`` of ``kernels/experts.cuh``."""
@@ -38,29 +37,6 @@ class Projection(NamedTuple):
     store: "Store"
     layer: int
     parts: range
-
-
-class _Turns:
-    """MLX does not know that kernels share a pool. So they are queued at once, and never on two streams at a time."""
-
-    def __init__(self) -> None:
-        self._lock = threading.RLock()
-        self._stream: Any = None
-        self._last: list[mx.array] = []
-
-    @contextmanager
-    def __call__(self) -> Iterator[list[mx.array]]:
-        """Queue the arrays that the caller adds to the list."""
-        with self._lock:
-            stream = mx.default_stream(mx.default_device())
-            if self._last and stream != self._stream:
-                mx.eval(self._last)
-            yield (results := list[mx.array]())
-            mx.async_eval(results)
-            self._stream, self._last = stream, results or self._last
-
-
-turn = _Turns()
 
 
 class Store:

@@ -6,7 +6,7 @@ of each buffer, having checked against a kernel that it found that pointer.
 """
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import mlx.core as mx
 import numpy as np
@@ -44,20 +44,26 @@ def records(arrays: Sequence[mx.array]) -> list[tuple[int, int]]:
     return found
 
 
+def reader(places: Sequence[int]) -> Callable[[], bytes]:
+    """Return a function that reads the 64-bit words at these addresses of the host, all in one call."""
+    start, end = min(places, default=0), max(places, default=-8) + 8
+    heap = np.ctypeslib.as_array((ctypes.c_int64 * ((end - start) // 8)).from_address(start))
+    cells = (np.array(places, np.int64) - start) // 8
+    return lambda: heap.take(cells).tobytes()
+
+
 class Addresses:
     """The addresses of contiguous arrays, which it keeps alive."""
 
     def __init__(self, arrays: Sequence[mx.array], gpu: Gpu) -> None:
         self.arrays, self.values = arrays, locate(arrays, gpu)
-        self._heap: np.ndarray | None = None
+        self._read: Callable[[], bytes] | None = None
         try:
             places, offsets = np.array(records(arrays), np.int64).reshape(-1, 2).T
         except OSError:
             return
-        start, end = (int(places.min()), int(places.max()) + 8) if len(places) else (0, 0)
-        self._heap = np.ctypeslib.as_array((ctypes.c_int64 * ((end - start) // 8)).from_address(start))
-        self._cells, self._bases = (places - start) // 8, (np.array(self.values, np.int64) - offsets).tobytes()
+        self._read, self._bases = reader(places.tolist()), (np.array(self.values, np.int64) - offsets).tobytes()
 
     def hold(self) -> bool:
         """Say whether no array has moved. With an MLX whose records differ, the answer is always no."""
-        return self._heap is not None and self._heap.take(self._cells).tobytes() == self._bases
+        return self._read is not None and self._read() == self._bases

@@ -15,5 +15,6 @@ qqmm = mx.qqmm
 quantize = mx.quantize
 quantized_matmul = mx.quantized_matmul
 getitem = mx.array.__getitem__
+setitem = mx.array.__setitem__
 rope = mx.fast.rope
 take_along_axis = mx.take_along_axis

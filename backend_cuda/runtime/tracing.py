@@ -16,12 +16,25 @@ def transforming() -> bool:
 
 def is_traced(array: mx.array) -> bool:
     """Say whether an array may depend on the inputs of a running transformation."""
-    return _is_tracer()(ctypes.c_void_p(native(array)))
+    return _method("9is_tracerEv")(ctypes.c_void_p(native(array)))
 
 
 def native(array: mx.array) -> int:
     """Return the address of the C++ array inside a Python one. nanobind keeps its offset after the object's head."""
     return id(array) + ctypes.c_int32.from_address(id(array) + object.__basicsize__).value
+
+
+def is_computed(array: mx.array) -> bool:
+    """Say whether an array has its values, rather than being lazy or queued."""
+    return bool(_method("12is_availableEv")(ctypes.c_void_p(native(array))))
+
+
+@cache
+def _method(mangled: str) -> Callable[[ctypes.c_void_p], bool]:
+    """Return a method of the C++ array that answers yes or no."""
+    method = getattr(ctypes.PyDLL(mx.__file__), f"_ZNK3mlx4core5array{mangled}")
+    method.restype = ctypes.c_bool
+    return method
 
 
 @cache
@@ -34,11 +47,4 @@ def _probe() -> tuple[Callable[[], bool], mx.array]:
         return x
 
     stock.export_function(lambda _: None, leak, mx.array(0))
-    return partial(_is_tracer(), ctypes.c_void_p(native(leaked[0]))), leaked[0]
-
-
-@cache
-def _is_tracer() -> Callable[..., bool]:
-    function = ctypes.PyDLL(mx.__file__)._ZNK3mlx4core5array9is_tracerEv
-    function.restype = ctypes.c_bool
-    return function
+    return partial(_method("9is_tracerEv"), ctypes.c_void_p(native(leaked[0]))), leaked[0]

@@ -74,9 +74,23 @@ def _reporting_access(original: Callable[..., Any]) -> Callable[..., Any]:
     return put if original.__name__ == "__setattr__" else get
 
 
+def _load_weights(original: Callable[..., Any]) -> Callable[..., Any]:
+    from backend_cuda.step.weights import unview
+
+    @wraps(original)
+    def load_weights(self: Any, file_or_weights: Any, strict: bool = True) -> Any:
+        result = original(self, file_or_weights, strict)
+        if not isinstance(file_or_weights, str):
+            unview([array for _, array in file_or_weights])
+        return result
+
+    return load_weights
+
+
 PATCHES = [
     *(Patch("mlx.core", f"array.__{name}__", _reporting_writes) for name in _IN_PLACE.split()),
     Patch("mlx.nn.layers.base", "Module.__init_subclass__", _init_subclass),
+    Patch("mlx.nn.layers.base", "Module.load_weights", _load_weights),
     Patch("mlx_lm.models.cache", "_BaseCache.__getattribute__", _reporting_access),
     Patch("mlx_lm.models.cache", "_BaseCache.__setattr__", _reporting_access),
 ]

@@ -82,12 +82,15 @@ def _home(array, size, offset):
 
 
 class _OnGpu:
-    def __init__(self, size, zeroed):
+    def __init__(self, size, zeroed, needing=None):
         self._bytes = _fenced(size)
         self._bytes[:zeroed], self.address = 0, self._bytes.ctypes.data
 
     def head(self, count):
         return self._bytes[: 8 * count].view(np.uint64).tolist()
+
+    def write(self, values):
+        self._bytes[: values.nbytes] = values.view(np.uint8)
 
 
 def _bytes(array):

@@ -12,14 +12,22 @@ DEVICE u64& argument(int index) { return reinterpret_cast<u64*>(shared_bytes())[
 template <class T> DEVICE T* pointer(int index) { return global_pointer<T>(argument(index)); }
 template <class T> DEVICE T* local(int offset) { return reinterpret_cast<T*>(shared_bytes() + offset); }
 
+// MLX passes only 32-bit numbers, so an address of ours comes as two: its low 31 bits, and the rest.
+DEVICE u64 address(int low, int high) { return u64(high) << 31 | u64(low); }
+
+// Launches take turns on two sets of counters, and each clears the set that the one before it used.
+DEVICE void clear_counters(u64 counters, u32 bytes) {
+  for (u32 i = blockIdx.x * THREADS + threadIdx.x; i < bytes / 16; i += gridDim.x * THREADS) global_pointer<Words4>(counters)[i] = {};
+}
+
 // `table` starts with a (first, count) for each block, naming its entries. An entry has a slot in its top 12 bits, and
-// the rest is added to that parameter of the kernel. Past the `pointers`, slots name the `integers`: first, a zero.
-template <class Integers> DEVICE void load_arguments(const u64& first, u32 pointers, Integers integers) {
-  const auto span = global_pointer<const Vector<u32, 2>>(first)[blockIdx.x];
+// the rest is added to that parameter of the kernel. Past the `pointers`, slots name the `others`: first, a zero.
+template <class Others> DEVICE void load_arguments(u64 table, const u64& first, u32 pointers, Others others) {
+  const auto span = global_pointer<const Vector<u32, 2>>(table)[blockIdx.x];
   for (u32 i = threadIdx.x; i < span.at[1]; i += THREADS) {
-    const u64 entry = global_pointer<const u64>(first)[span.at[0] + i];
+    const u64 entry = global_pointer<const u64>(table)[span.at[0] + i];
     const u32 slot = entry >> 52;
-    argument(i) = (entry << 12 >> 12) + (slot < pointers ? parameter(first, slot) : u64(integers(slot - pointers)));
+    argument(i) = (entry << 12 >> 12) + (slot < pointers ? parameter(first, slot) : others(slot - pointers));
   }
   __syncthreads();
 }

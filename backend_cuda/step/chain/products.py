@@ -50,7 +50,7 @@ def dense(b: Builder, x: Node, w: Node, gpu: Gpu) -> Node:
         if not reduced_length(plain) or size(source) > _LARGEST_COPY:
             return plain
         # LoRA's first factor lies along the wrong axis for a sum.
-        copy = Node("weight", (), source.shape, source.dtype, {"array": source.inputs[0].attrs["array"].T})
+        copy = Node("weight", (), source.shape, source.dtype, source.inputs[0].attrs | {"transposed": True})
         return b.matmul(x, b.broadcast(copy, w.shape))
     if x.dtype not in (mx.float16, mx.bfloat16) or tensor_terms(x.dtype, gpu) or min(n, k) < 64 or k % 32:
         return plain

@@ -24,6 +24,7 @@ LINE = 128
 
 _MOST_PARAMETERS = 500  # Of 8 bytes, in the 4 KB that every driver allows.
 _SLOT = 52  # The first bit of an entry's slot.
+_OWN = ("table", "counters", "scratch", "used")
 _HEADERS = "chain/elements chain/matvec chain/groups chain/lane_attention chain/tensor_attention delta_rule experts"
 
 
@@ -38,8 +39,8 @@ class Placed:
 
 
 class Program:
-    """The kernel's parameters are the table, the counters, the inputs in ``slots``, the scratch buffer, the ``fresh``
-    outputs and the integers. The table holds the addresses of the weights.
+    """The kernel's parameters are the inputs in ``slots``, an output that it leaves alone, the ``fresh`` outputs, the
+    ``_OWN`` addresses, how many bytes of ``used`` to clear, and the integers. The table holds the weights' addresses.
     """
 
     def __init__(self, outputs: Sequence[Node], gpu: Gpu) -> None:
@@ -55,8 +56,8 @@ class Program:
         self.pools = [node for node in nodes if node.op == "pool"]
         self.integers = [node for node in nodes if node.op == "integer"]
         self.slots = list(dict.fromkeys(node.attrs["slot"] for node in self.inputs))
-        self.pointers = 3 + len(self.slots) + len(self.fresh)
-        if self.pointers + len(self.integers) > _MOST_PARAMETERS:
+        self.pointers = 1 + len(self.slots) + len(self.fresh)
+        if self.pointers + len(_OWN) + len(self.integers) > _MOST_PARAMETERS:
             raise Unsupported(f"a step with over {_MOST_PARAMETERS} arguments and results")
         self.bodies: dict[str, int] = {}
         self._steps: dict[str, int] = {}
@@ -118,16 +119,14 @@ class Program:
 
     def _tabulate(self) -> tuple[np.ndarray, np.ndarray]:
         """Lay out the scratch buffer. Return the table, and which of its rows lack which weight's address."""
-        counters, scratch, zero = 1, 2 + len(self.slots), self.pointers
-        entries = {
-            node: (2 + self.slots.index(node.attrs["slot"]), node.attrs.get("offset", 0)) for node in self.inputs
-        }
+        zero, counters, scratch = range(self.pointers, self.pointers + 3)
+        entries = {node: (self.slots.index(node.attrs["slot"]), node.attrs.get("offset", 0)) for node in self.inputs}
         entries |= dict.fromkeys(self.weights, (zero, 0))
         entries |= {node: (zero, node.attrs["address"]) for node in self.pools}
-        entries |= {node: (zero + 1 + i, 0) for i, node in enumerate(self.integers)}
+        entries |= {node: (scratch + 1 + i, 0) for i, node in enumerate(self.integers)}
         for i, output in enumerate(self._filled):
             starts = accumulate((size(row) * row.dtype.size for row in output), initial=0)
-            entries |= {row: (scratch + 1 + i, start) for row, start in zip(output, starts, strict=False)}
+            entries |= {row: (len(self.slots) + 1 + i, start) for row, start in zip(output, starts, strict=False)}
         weights = {node: i for i, node in enumerate(self.weights)}
         numbers = {each.phase: i for i, each in enumerate(self.placed)}
 
@@ -165,7 +164,8 @@ class Program:
 
     @property
     def source(self) -> str:
-        integers = "".join(f"slot == {i + 1} ? i{i} : " for i in range(len(self.integers)))
+        others = ("counters", "scratch", *(f"u64(i{i})" for i in range(len(self.integers))))
+        choice = "".join(f"slot == {i + 1} ? {name} : " for i, name in enumerate(others))
         return "\n".join(
             [
                 *(f'#include "{header}.cuh"' for header in _HEADERS.split()),
@@ -178,9 +178,13 @@ class Program:
                 f'extern "C" __global__ void __launch_bounds__(THREADS, {phases.RESIDENT}) KERNEL(',
                 "const __grid_constant__ u64 first"
                 + ", u64" * (self.pointers - 1)
+                + "".join(f", int {name}_low, int {name}_high" for name in _OWN)
+                + ", int used_bytes"
                 + "".join(f", int i{i}" for i in range(len(self.integers)))
                 + ", int timed) {",
-                f"load_arguments(first, {self.pointers}, [=](u32 slot) {{ return {integers}0; }});",
+                *(f"const u64 {name} = address({name}_low, {name}_high);" for name in _OWN),
+                "clear_counters(used, used_bytes);",
+                f"load_arguments(table, first, {self.pointers}, [=](u32 slot) {{ return {choice}0; }});",
                 "const u32 block = blockIdx.x - u32(argument(1));",
                 "switch (u32(argument(0))) {",
                 *(f"case {i}: body{i}(block); break;" for i in self.bodies.values()),

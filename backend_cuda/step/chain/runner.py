@@ -5,14 +5,16 @@ from collections.abc import Sequence
 import mlx.core as mx
 import numpy as np
 
-from backend_cuda.experts import store
-from backend_cuda.ops.rows import copy_rows
-from backend_cuda.runtime import addresses
+from backend_cuda.runtime import addresses, memory
 from backend_cuda.runtime.launch import Kernel
 from backend_cuda.runtime.probe import Gpu
+from backend_cuda.step import weights
+from backend_cuda.step.chain import workspace
 from backend_cuda.step.chain.body import THREADS
 from backend_cuda.step.chain.program import LINE, Program
 from backend_cuda.step.graph import Node
+
+_LOW_BITS = 31
 
 
 class Chain:
@@ -22,10 +24,11 @@ class Chain:
 
     def __init__(self, outputs: Sequence[Node], gpu: Gpu) -> None:
         self.program = program = Program(outputs, gpu)
-        self._kernel = Kernel("step", program.source, gpu)
-        self._locate([mx.contiguous(node.attrs["array"]) for node in program.weights])
+        self._kernel, self._workspace = Kernel("step", program.source, gpu), workspace.shared()
+        self._rows = weights.lay_out([(x.attrs["array"], "transposed" in x.attrs) for x in program.weights], gpu)
+        self._locate()
         self._integer_slots = [node.attrs["slot"] for node in program.integers]
-        self._shapes = [(program.scratch_bytes,), *(node.shape for node in program.fresh)]
+        self._shapes = [(LINE,), *(node.shape for node in program.fresh)]  # The first only stands for the launch.
         self._dtypes = [mx.uint8, *(node.dtype for node in program.fresh)]
         numbers = iter(range(1, len(self._shapes)))
         self._picks = [
@@ -38,49 +41,38 @@ class Chain:
         if self._last is not None and mx:
             mx.eval(self._last)
 
-    def _locate(self, weights: list[mx.array]) -> None:
-        """Write the weights' addresses into the table, first copying those that are not on 16-byte boundaries."""
-        gpu = self._kernel.gpu
-        mx.eval(weights)
-        found = addresses.Addresses(weights, gpu)
-        if any(address % 16 for address in found.values):
-            return self._locate(
-                [copy_rows(x, gpu) if at % 16 else x for x, at in zip(weights, found.values, strict=True)]
-            )
-        table = copy_rows(mx.array(self.program.table(found.values)), gpu)  # Out of managed memory.
-        mx.eval(table)
+    def _locate(self) -> None:
+        """Write the weights' addresses into a new table."""
+        found = addresses.Addresses([rows.array for rows in self._rows], self._kernel.gpu)
+        entries = self.program.table(found.values)
+        table = memory.OnGpu(entries.nbytes, 0, "the step's arguments")
+        table.write(entries)
         self._table, self._weights = table, found
 
     def __call__(self, arrays: Sequence[mx.array], integers: Sequence[int]) -> list[mx.array]:
-        return list(map([*self._launch(arrays, integers, timed=False)[1], *arrays].__getitem__, self._picks))
+        return list(map([*self._launch(arrays, integers, timed=False), *arrays].__getitem__, self._picks))
 
     def finish_times(self, arrays: Sequence[mx.array], integers: Sequence[int]) -> np.ndarray:
         """Run one step, and return when each phase finished, in nanoseconds of the GPU's clock."""
-        counters, outputs = self._launch(arrays, integers, timed=True)
-        mx.eval(outputs)
-        return np.array(counters).view(np.int64)[1 :: LINE // 8][: len(self.program.placed)]
+        mx.eval(self._launch(arrays, integers, timed=True))
+        return np.array(self._workspace.counters[1].head(len(self.program.placed) * LINE // 8)[1 :: LINE // 8])
 
-    def _launch(
-        self, arrays: Sequence[mx.array], integers: Sequence[int], timed: bool
-    ) -> tuple[mx.array, list[mx.array]]:
+    def _launch(self, arrays: Sequence[mx.array], integers: Sequence[int], timed: bool) -> list[mx.array]:
+        """MLX does not know that the kernel writes into KV caches. Queueing it now puts later readers after it."""
         program = self.program
         if not self._weights.hold():
-            self._locate(list(self._weights.arrays))
-        counters = mx.zeros(program.counter_bytes // 4, mx.uint32)
-        outputs = self._kernel(
-            [self._table, counters, *map(arrays.__getitem__, program.slots)],
-            self._shapes,
-            self._dtypes,
-            [*map(integers.__getitem__, self._integer_slots), int(timed)],
-            blocks=(program.blocks,),
-            threads=THREADS,
-            shared=program.shared_bytes,
-        )
-        # The kernel writes into KV caches, which MLX does not know. Queueing it now puts every later reader after it.
-        if program.pools:
-            with store.turn() as results:
-                results.append(outputs[0])
-        else:
-            mx.async_eval(outputs[0])
+            self._locate()
+        with self._workspace.turn(program.counter_bytes, program.scratch_bytes) as (own, used_bytes, queued):
+            halves = [half for at in (self._table.address, *own) for half in divmod(at, 1 << _LOW_BITS)[::-1]]
+            outputs = self._kernel(
+                list(map(arrays.__getitem__, program.slots)),
+                self._shapes,
+                self._dtypes,
+                [*halves, used_bytes, *map(integers.__getitem__, self._integer_slots), int(timed)],
+                blocks=(program.blocks,),
+                threads=THREADS,
+                shared=program.shared_bytes,
+            )
+            queued.append(outputs[0])
         self._last = outputs[0]
-        return counters, outputs
+        return outputs

@@ -1,0 +1,60 @@
+"""Kernels read a weight row by row, from a 16-byte boundary. One that lies otherwise is copied, but only once."""
+
+import ctypes
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakValueDictionary
+
+import mlx.core as mx
+
+from backend_cuda.ops.rows import copy_rows
+from backend_cuda.runtime import addresses, stock
+from backend_cuda.runtime.probe import Gpu
+from backend_cuda.runtime.tracing import is_computed, native, transforming
+
+
+def unview(arrays: Sequence[Any]) -> None:
+    """Give each matrix that is a transposed or sliced view its own rows, so that what it viewed can be freed.
+
+    The arrays keep their identity and values, and lazy ones stay lazy. Doing this at load, not at a compile, has every
+    prompt meet the same layout, and so round the same way.
+    """
+    matrices = {id(x): x for x in arrays if isinstance(x, mx.array) and x.ndim > 1 and x.dtype != mx.float64}
+    if not transforming():
+        computed = list(filter(is_computed, matrices.values()))
+        for matrix in matrices.values():
+            stock.setitem(matrix, ..., mx.contiguous(matrix))
+        stock.eval(computed)
+
+
+@dataclass
+class Rows:
+    """A weight as kernels read it. ``source`` is kept so that nothing else takes its place among the keys."""
+
+    source: mx.array
+    array: mx.array
+
+
+_shared = WeakValueDictionary[tuple[int, bool], Rows]()
+
+
+def lay_out(weights: Sequence[tuple[mx.array, bool]], gpu: Gpu) -> list[Rows]:
+    """Take each weight with whether it is read transposed. Programs that hold the results share the copies.
+
+    Each trace has new Python arrays, so a weight is known by the address of MLX's own record of it.
+    """
+    keys = [(ctypes.c_size_t.from_address(native(x)).value, transposed) for x, transposed in weights]
+    found = {key: rows for key in keys if (rows := _shared.get(key))}
+    new = {
+        key: Rows(x, mx.contiguous(x.T if transposed else x))
+        for key, (x, transposed) in zip(keys, weights, strict=True)
+        if key not in found
+    }
+    mx.eval(arrays := [rows.array for rows in new.values()])
+    for rows, address in zip(new.values(), addresses.locate(arrays, gpu), strict=True):
+        if address % 16:
+            rows.array = copy_rows(rows.array, gpu)
+    mx.eval([rows.array for rows in new.values()])
+    _shared.update(new)
+    return list(map((found | new).__getitem__, keys))
