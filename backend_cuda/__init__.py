@@ -31,7 +31,8 @@ def compile_step(
     """Return a model or function whose recurring calls are traced, fused and replayed. mlx-lm's models need no call.
 
     Arguments and results are trees of arrays and constants, with at most one list of mlx-lm's caches. A change to
-    anything reachable from ``watch`` (by default ``function``) traces it again, unless ``ignore`` names the attribute.
+    anything that it reads traces it again, unless ``ignore`` names the attribute. ``watch`` lists objects that it
+    reaches only through such attributes.
     """
     from backend_cuda.step.compiled import CompiledStep
 

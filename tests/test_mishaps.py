@@ -151,7 +151,7 @@ def test_a_step_that_runs_out_of_memory_can_be_repeated(backend):
         cache = tiny_models.prefilled(model)
         for i in range(6):
             if i == failing:
-                [program] = compiled.steps_of(model).programs.values()
+                [(_, program)] = compiled.steps_of(model).programs.values()
                 with mock.patch.object(program, "runner", side_effect=MemoryError), pytest.raises(MemoryError):
                     model(tiny_models.tokens(1, 1), cache=cache)
             yield exact(model(tiny_models.tokens(1, 1, i), cache=cache))
@@ -162,7 +162,6 @@ def test_a_step_that_runs_out_of_memory_can_be_repeated(backend):
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_nan_and_infinity_spoil_only_their_own_sequence(backend, value, monkeypatch):
     """They pass through attention and the choice of experts, both op by op and in compiled steps."""
-    monkeypatch.setattr(compiled, "BATCH_WARM_UP", 2)
     model, poison = tiny_models.build("qwen3_moe", tie_word_embeddings=False), 127
     model.model.embed_tokens.biases[poison] = value
 

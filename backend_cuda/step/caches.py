@@ -16,12 +16,13 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import mlx.core as mx
+from mlx.utils import tree_map
 
 from backend_cuda.step import clocks
 from backend_cuda.step.clocks import Clock, buffers_of, fields_of
 from backend_cuda.step.graph import Unsupported
 
-_MODULE = "mlx_lm.models.cache"
+MODULE = "mlx_lm.models.cache"
 _UNBATCHED_KV = ("KVCache", "RotatingKVCache", "QuantizedKVCache")
 _KV = (*_UNBATCHED_KV, "BatchKVCache", "BatchRotatingKVCache")
 _EXPOSING = frozenset({"keys", "values", "__dict__", "__reduce__", "__reduce_ex__", "__getstate__"})
@@ -93,8 +94,38 @@ def _release(key: int, exposed: bool, wait: bool = True) -> None:
 
 def is_caches(value: Sequence[Any]) -> bool:
     """Say whether a list holds mlx-lm's caches."""
-    first = next((each for each in value if each is not None), None)
-    return any(kind.__module__ == _MODULE for kind in type(first).__mro__)
+    return any(kind.__module__ == MODULE for kind in type(first(value)).__mro__)
+
+
+def first(caches: Sequence[Any]) -> Any:
+    """Return the first cache. Some layers have none."""
+    return next((each for each in caches if each is not None), None)
+
+
+def kinds(caches: Sequence[Any]) -> set[type]:
+    return set(map(type, _leaves(caches)))
+
+
+def checkpoint(caches: Sequence[Any]) -> Callable[[], None]:
+    """Return a function that puts the caches back as they are now. Until it is dropped, it holds their buffers."""
+    leaves = list(_leaves(caches))
+
+    def exposed(cache: Any) -> clocks.Fields:
+        _release(id(cache), True)
+        return fields_of(cache)
+
+    def copied(fields: clocks.Fields) -> Any:
+        """A cache assigns into its arrays and its lists."""
+        return tree_map(lambda x: x.__copy__() if isinstance(x, mx.array) else x, fields)
+
+    saved = [copied(exposed(cache)) for cache in leaves]
+
+    def rewind() -> None:
+        for fields, before in zip(map(exposed, leaves), saved, strict=True):
+            fields.clear()
+            fields.update(copied(before))
+
+    return rewind
 
 
 def take_several(caches: Sequence[Any]) -> bool:
@@ -114,7 +145,7 @@ def _leaves(caches: Sequence[Any]) -> Iterator[Any]:
     for cache in caches:
         if cache is not None:
             kind = type(cache)
-            if kind.__module__ != _MODULE or kind.__name__ not in (*_KV, "ArraysCache", "CacheList"):
+            if kind.__module__ != MODULE or kind.__name__ not in (*_KV, "ArraysCache", "CacheList"):
                 raise Unsupported(f"a cache of type {kind.__name__}")
             _release(id(cache), False)
             yield cache
@@ -158,6 +189,8 @@ class Session:
         if cache is None:
             return None
         kind, fields, reference = type(cache), fields_of(cache), weakref.ref(cache)
+        if any(map(callable, fields.values())):
+            raise Unsupported("a cache with a method of its own")
         if kind.__name__ in _KV:
             clock = clocks.read_clock(cache, vectors, self.tokens, self._rounded, id(cache) in watched)
             return self._describe_kv(cache, clock)
@@ -196,6 +229,11 @@ class Session:
         """Return the slots of ``count`` arrays that follow the session's own."""
         first = self._buffers + len(self.stacks) + sum(2 for track in self.tracks if track.batch)
         return list(range(first, first + count))
+
+    @property
+    def position(self) -> int | None:
+        """The tokens that the first KV cache has seen."""
+        return self._clocks[0].offset if self._clocks else None
 
     def integers(self) -> list[int]:
         return [n for clock in self._clocks for n in clock.integers()]

@@ -4,7 +4,8 @@ import os
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -13,26 +14,23 @@ from backend_cuda.runtime import backend, device, pacing
 from backend_cuda.runtime.counters import count
 from backend_cuda.runtime.probe import Gpu
 from backend_cuda.runtime.tracing import transforming
-from backend_cuda.step import caches, reference
-from backend_cuda.step.graph import MOST_TOKENS, Node, Runner, Unsupported
+from backend_cuda.step import caches
+from backend_cuda.step.graph import MOST_TOKENS, Unsupported
 from backend_cuda.step.guard import Guard
-from backend_cuda.step.stand_ins import trace_step
+from backend_cuda.step.history import FIRST_KINDS, History
+from backend_cuda.step.observer import Observer
+from backend_cuda.step.program import Program
+from backend_cuda.step.trees import flatten
 
 SWITCH = "EDGE0_STEP"
 MOST_ROWS = 64
 """Sequences times tokens, in one step."""
-WARM_UP = 2
-"""Calls of one kind that run op by op before it is compiled."""
-BATCH_WARM_UP = 16
-"""The same for several sequences or tokens, whose number may soon change."""
 MOST_PROGRAMS = 64
 
 Function = Callable[..., Any]
 
-_GAP = 16  # A kind of call that has not come for this many calls starts its warm-up again.
-_PAID_OFF = 256  # Replays that are worth a build.
-_MOST_PATIENCE = 512
 _ATTRIBUTE = "_edge0_steps"
+_CHANGES_STATE = "declined: the step changes Python state"
 
 
 class _Inside(threading.local):
@@ -43,56 +41,48 @@ _inside = _Inside()
 
 
 class Form(NamedTuple):
-    """The tokens that a call adds to each sequence, and whether the sequences are known not to affect each other."""
+    """What the caller knows of a call."""
 
-    tokens: int
-    independent: bool
-
-
-_ONE = Form(1, False)
-
-
-class Program:
-    """One kind of call, traced and built."""
-
-    def __init__(self, outputs: Sequence[Node], results: int, tree: Any, gpu: Gpu | None) -> None:
-        self.tree = tree
-        self.outputs = list(dict.fromkeys(node for node in outputs if node.op != "input"))
-        """What the runner computes: each node once, and no input."""
-        self.runner = _build(self.outputs, gpu)
-        places = {node: i for i, node in enumerate(self.outputs)}
-        picks = [places[node] if node in places else len(places) + node.attrs["slot"] for node in outputs]
-        self._state, self._results = picks[: len(picks) - results], picks[len(picks) - results :]
-        self._fresh = [i for i, node in enumerate(self.outputs) if node.op != "cache_write"]
-
-    def run(self, session: caches.Session, arrays: list[mx.array]) -> list[mx.array]:
-        session.prepare()
-        inputs = session.arrays + arrays
-        pick = (self.runner(inputs, session.integers()) + inputs).__getitem__
-        session.advance(list(map(pick, self._state)), list(map(pick, self._fresh)))
-        return [session.unpadded(pick(i).__copy__()) for i in self._results]  # The caller may change them in place.
+    tokens: int = 1
+    """How many it adds to each sequence."""
+    independent: bool = False
+    """Whether the sequences are known not to affect each other."""
+    recurs: bool = False
+    """Whether calls like it are sure to follow, so that it is compiled at first sight."""
 
 
-def _build(outputs: list[Node], gpu: Gpu | None) -> Runner:
-    if gpu is None:
-        return reference.build(outputs)
-    from backend_cuda.step import chain
+class Entry(NamedTuple):
+    """A program, or the reason for having none. Either stands while the guard holds."""
 
-    return chain.build(outputs, gpu)
+    guard: Guard
+    program: Program | str
+
+
+class _Call:
+    """A call, taken apart. Raises ``Unsupported`` if no program could serve it."""
+
+    def __init__(self, function: Function, args: Any, kwargs: Any, form: Form) -> None:
+        self.function, self.gpu, self.form = function, _target(), form
+        self.op_by_op = partial(function, *args, **kwargs)
+        arrays, lists = list[mx.array](), list[Any]()
+        self.tree = flatten((args, kwargs), arrays, lists)
+        if len(lists) > 1:
+            raise Unsupported("several lists of caches")
+        self.cache = lists[0] if lists else []
+        self.session = caches.session_of(self.cache, form.tokens, form.independent and len(arrays) == 1)
+        self.arrays = list(map(self.session.padded, arrays))
+        self.kind = self.tree, *[(x.shape, x.dtype) for x in self.arrays]
+        self.key = self.kind, self.session.signature, self.gpu
 
 
 class Steps:
-    """The programs of one function. They keep neither it nor its roots alive."""
+    """The programs of one function. They keep neither it nor its owner alive."""
 
     def __init__(self, ignore: Collection[str] = ()) -> None:
-        self.programs = OrderedDict[Any, Program | str]()
-        """A program or the reason for having none, by kind of call, least recently used first."""
-        self._ignore = ignore
-        self._guard: Guard | None = None
-        self._sightings: dict[Any, tuple[int, int]] = {}
-        self._pure: set[Any] = set()
-        self._calls = self._replays = 0
-        self._patience, self._excuse = 1, "warm-up"
+        self.programs = OrderedDict[Any, Entry]()
+        """By kind of call, least recently used first."""
+        self._ignore, self._generation = ignore, 0
+        self._histories = weakref.WeakKeyDictionary[Any, History]()
         self.owner: Callable[[], Any] = lambda: None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -100,97 +90,124 @@ class Steps:
 
     def forget(self, *_: Any) -> None:
         """Use no global: a model may die as Python exits, after this module has been emptied."""
-        self._guard, self.programs, self._pure, self._sightings = None, type(self.programs)(), set(), {}
+        self.programs = type(self.programs)()
+        self._histories.clear()
 
-    def check(self, roots: Sequence[Any]) -> None:
-        """Drop every program, and with them the old weights, if anything behind the roots has changed."""
-        if (guard := self._guard) and not guard.holds(roots):
+    def check(self, owner: Any, key: Any = None) -> Entry | None:
+        """Return the entry for ``key``. If anything has changed, drop them all, and with them the old weights."""
+        programs = self.programs
+        entry = programs.get(key)
+        if (latest := entry or next(reversed(programs.values()), None)) and not latest.guard.holds(owner):
             count("step", "invalidations")
-            self._back_off("warm-up")
-            self.forget()
+            self.programs, self._generation = type(programs)(), self._generation + 1
+            return None
+        if entry:
+            programs.move_to_end(key)
+        return entry
 
-    def _back_off(self, excuse: str) -> None:
-        self._patience = 1 if self._replays >= _PAID_OFF else min(2 * self._patience, _MOST_PATIENCE)
-        self._replays, self._excuse = 0, excuse
+    def prefill(self, owner: Any, cache: Any) -> None:
+        """Note a call that is no step. What follows it is a new sequence."""
+        self.check(owner)
+        if type(cache) is list and caches.is_caches(cache):
+            self._histories.pop(caches.first(cache), None)
 
-    def call(self, function: Function, roots: Sequence[Any], args: Any, kwargs: Any, form: Form = _ONE) -> Any:
-        """Return ``function(*args, **kwargs)``."""
+    def call(self, function: Function, roots: Sequence[Any], args: Any, kwargs: Any, form: Form) -> Any:
+        """Return ``function(*args, **kwargs)``. It reads only what ``roots`` lead to, and the first of them owns it."""
         _inside.step = True
         try:
-            return self._call(function, roots, args, kwargs, form)
+            try:
+                call = _Call(function, args, kwargs, form)
+            except Unsupported as reason:
+                count("step", f"declined: {reason}")
+            else:
+                return self._call(call, roots)
+            return function(*args, **kwargs)
         finally:
             _inside.step = False
 
-    def _call(self, function: Function, roots: Sequence[Any], args: Any, kwargs: Any, form: Form) -> Any:
-        arrays: list[mx.array] = []
-        lists: list[Any] = []
+    def _call(self, call: _Call, roots: Sequence[Any]) -> Any:
+        entry = self.check(roots[0], call.key)
+        history = self._history(call)
+        if history.is_waiting():
+            count("step", history.excuse)
+            return call.op_by_op()
+        probation, history.probation = history.probation, None
+        is_steady = probation.holds(roots[0]) if probation else history.generation == self._generation
+        history.generation = self._generation
+        if not is_steady:
+            result, observer = self._observe(call, roots)
+            self._back_off(history, observer, roots[0])
+            return result
+        if not call.cache and len(history.recurring) < FIRST_KINDS:
+            history.recurring.add(call.kind)
+        if not (call.form.recurs or history.recurs(call.kind)):
+            count("step", "warm-up")
+            return call.op_by_op()
+        if entry is None:
+            return self._compile(call, roots, history)
+        if isinstance(entry.program, str):
+            count("step", f"declined: {entry.program}")
+            return call.op_by_op()
+        count("step", "replays")
+        return entry.program.run(call.session, call.arrays, call.cache)
+
+    def _history(self, call: _Call) -> History:
+        """Count the call in its sequence's history, which starts again if the caches were trimmed back."""
+        sequence, position = caches.first(call.cache) if call.cache else self, call.session.position
+        history = self._histories.get(sequence)
+        if history is None or not history.continues_at(position):
+            history = self._histories[sequence] = History(self._generation, position)
+        history.calls += 1
+        return history
+
+    def _observe(self, call: _Call, roots: Sequence[Any]) -> tuple[Any, Observer]:
+        """Make the real call. So a step with side effects has them once, and a recorder never sees a traced array."""
+        observer = Observer([*roots, *caches.kinds(call.cache)], self._ignore)
+        return observer.real_call(call.op_by_op), observer
+
+    def _back_off(self, history: History, observer: Observer, owner: Any) -> None:
+        history.probation = guard = observer.reads.guard
+        guard.seal(owner)
+        history.excuse = "warm-up" if guard.holds(owner) else _CHANGES_STATE
+        history.back_off()
+        count("step", history.excuse)
+
+    def _compile(self, call: _Call, roots: Sequence[Any], history: History) -> Any:
+        """Make the real call, and then the same call again through a new program, whose result is the one returned."""
+        session = caches.Session(call.cache, *call.session.purpose[1:])  # The real call ends a running one.
+        rewind = caches.checkpoint(call.cache)
+        result, observer = self._observe(call, roots)
+        guard, owner = observer.reads.guard, roots[0]
         try:
-            gpu = _target()
-            tree = _flatten((args, kwargs), arrays, lists)
-            if len(lists) > 1:
-                raise Unsupported("several lists of caches")
-            cache = lists[0] if lists else []
-            session = caches.session_of(cache, form.tokens, form.independent and len(arrays) == 1)
-            arrays = list(map(session.padded, arrays))
-            self.check(roots)
-            key = (tree, session.signature, gpu, *[(x.shape, x.dtype) for x in arrays])
-            self._calls += 1
-            programs = self.programs
-            if (program := programs.get(key)) is not None:
-                programs.move_to_end(key)
-            elif key in self._pure:
-                program = programs[key] = self._compile(function, roots, tree, session, arrays, gpu)
-            if isinstance(program, str):
-                raise Unsupported(program)
-        except Unsupported as reason:
-            program = str(reason)
-        if isinstance(program, Program):
-            count("step", "replays")
-            self._replays += 1
-            return _unflatten(program.tree, iter(program.run(session, arrays)), cache)
-        count("step", f"declined: {program}" if program else self._excuse)
-        if program or not self._recurs(key, session):
-            return function(*args, **kwargs)
-        # Watch one real call before tracing, so that a recorder never sees a traced array.
-        guard = self._guard or Guard(roots, self._ignore)
-        result = function(*args, **kwargs)
-        mx.eval(result, [each.state for each in cache if each is not None])  # Loads the weights in use, and no others.
-        if guard.holds(roots):
-            self._guard, self._excuse = guard, "warm-up"
-            self._pure.add(key)
-        else:
-            self._back_off("declined: the step changes Python state")
-            self.forget()
+            program = guard.holds(owner) and (observer.refusal or _build(call, session, observer, result))
+            if not (program and guard.holds(owner)):
+                self._back_off(history, observer, owner)
+                return result
+            if isinstance(program, Program):
+                rewind()
+                real, result = result, program.run(session, call.arrays, call.cache)
+                if not program.agrees(result, real):
+                    rewind()
+                    program, result = "its result differs from the real step's", call.op_by_op()
+        except BaseException:  # An interrupted compile leaves the step undone, so that it can be repeated.
+            rewind()
+            raise
+        guard.seal(owner)
+        if len(self.programs) >= MOST_PROGRAMS:
+            self.programs.popitem(last=False)
+        self.programs[call.key] = Entry(guard, program)
+        count("step", f"declined: {program}" if isinstance(program, str) else "replays")
         return result
 
-    def _recurs(self, key: Any, session: caches.Session) -> bool:
-        seen, last = self._sightings.pop(key, (0, 0))
-        seen = seen + 1 if self._calls - last <= _GAP else 1
-        self._sightings[key] = seen, self._calls
-        if len(self._sightings) > _GAP:
-            self._sightings.pop(next(iter(self._sightings)), None)
-        return seen >= self._patience * (BATCH_WARM_UP if session.sequences * session.tokens > 1 else WARM_UP)
 
-    def _compile(
-        self,
-        function: Function,
-        roots: Sequence[Any],
-        tree: Any,
-        session: caches.Session,
-        arrays: list[mx.array],
-        gpu: Gpu | None,
-    ) -> Program | str:
-        if len(self.programs) >= MOST_PROGRAMS:
-            self._pure.discard(self.programs.popitem(last=False)[0])
-            self._back_off("warm-up")
-        count("step", "traces")
-        try:
-            traced = _trace(function, tree, session, arrays)
-            if not (self._guard and self._guard.holds(roots)):
-                raise Unsupported("the step changes Python state")
-            return Program(*traced, gpu)
-        except Unsupported as reason:
-            return str(reason)
+def _build(call: _Call, session: caches.Session, observer: Observer, result: Any) -> Program | str:
+    count("step", "traces")
+    try:
+        flatten(result, arrays := list[mx.array](), [])
+        mx.eval(arrays, [each.state for each in call.cache if each is not None])  # Loads the weights in use, no others.
+        return Program(call.function, observer, call.tree, session, call.arrays, call.gpu)
+    except Unsupported as reason:
+        return str(reason)
 
 
 def _target() -> Gpu | None:
@@ -204,66 +221,12 @@ def _target() -> Gpu | None:
     return gpu
 
 
-def _trace(
-    function: Function, tree: Any, session: caches.Session, arrays: list[mx.array]
-) -> tuple[list[Node], int, Any]:
-    """Return the graph, how many of its outputs are results, and the tree that those form."""
-    results: list[mx.array] = []
-    trees = []
-
-    def flat(stand_ins: list[Any], inputs: list[mx.array]) -> list[mx.array]:
-        layers = list(map(id, stand_ins))
-        args, kwargs = _unflatten(tree, iter(inputs), stand_ins)
-        trees.append(_flatten(function(*args, **kwargs), results, []))
-        after: list[mx.array] = []
-        if _flatten((args, kwargs), after, []) != tree or list(map(id, stand_ins)) != layers:
-            raise Unsupported("the step changes its arguments")
-        return results + after
-
-    outputs = trace_step(flat, session, arrays)
-    outputs, after = outputs[: len(outputs) - len(arrays)], outputs[len(outputs) - len(arrays) :]
-    if [node.attrs["slot"] if node.op == "input" else -1 for node in after] != session.slots(len(arrays)):
-        raise Unsupported("the step changes its arguments")
-    if any(node.op == "cache_write" for node in outputs[len(outputs) - len(results) :]):
-        raise Unsupported("a result as long as a cache")
-    return outputs, len(results), trees[0]
-
-
-def _flatten(value: Any, arrays: list[mx.array], lists: list[Any]) -> tuple[Any, ...]:
-    """Collect the arrays and the lists of caches in ``value``, and return all the rest of it, hashable."""
-    kind = type(value)
-    if kind is mx.array:
-        arrays.append(value)
-        return (kind,)
-    if kind in (list, tuple) and caches.is_caches(value):
-        lists.append(value)
-        return (caches.Session,)
-    if kind in (list, tuple):
-        return kind, *[_flatten(each, arrays, lists) for each in value]
-    if kind is dict:
-        return kind, *[(key, _flatten(each, arrays, lists)) for key, each in value.items()]
-    if value is None or kind in (bool, int, float, str):
-        return kind, value
-    raise Unsupported(f"an argument or result of type {kind.__name__}")
-
-
-def _unflatten(tree: tuple[Any, ...], arrays: Iterator[mx.array], cache: Any) -> Any:
-    kind, *parts = tree
-    if kind is mx.array:
-        return next(arrays)
-    if kind is caches.Session:
-        return cache
-    if kind in (list, tuple):
-        return kind(_unflatten(part, arrays, cache) for part in parts)
-    return {key: _unflatten(part, arrays, cache) for key, part in parts} if kind is dict else parts[0]
-
-
 class CompiledStep:
     """What ``backend_cuda.compile_step`` returns. Its other attributes are the function's."""
 
     def __init__(self, function: Function, watch: Sequence[Any] | None, ignore: Collection[str]) -> None:
         self.__wrapped__, self.steps = function, Steps(ignore)
-        self._roots = (function,) if watch is None else tuple(watch)
+        self._roots = (function, *(watch or ()))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "__wrapped__"), name)
@@ -271,7 +234,7 @@ class CompiledStep:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if backend.active is None or _inside.step:
             return self.__wrapped__(*args, **kwargs)
-        return self.steps.call(self.__wrapped__, self._roots, args, kwargs)
+        return self.steps.call(self.__wrapped__, self._roots, args, kwargs, Form())
 
 
 def steps_of(model: Any) -> Steps:
@@ -295,9 +258,11 @@ def call_model(call: Function, model: Any, args: tuple[Any, ...], kwargs: dict[s
         if tokens.size <= MOST_ROWS:
             if args and tokens.dtype == mx.uint32 and not transforming():
                 args = (tokens.view(mx.int32), *args[1:])  # Sampled tokens and a prompt's last then share a program.
-            return steps_of(model).call(call.__get__(model), (model,), args, kwargs, Form(length, True))
+            is_plain = len([each for each in (*args, *kwargs.values()) if each is not None]) == 2
+            form = Form(length, independent=True, recurs=length == 1 and is_plain)
+            return steps_of(model).call(call.__get__(model), (model, call), args, kwargs, form)
         count("step", f"declined: more than {MOST_ROWS} tokens at once")
     if steps := vars(model).get(_ATTRIBUTE):
-        steps.check((model,))
+        steps.prefill(model, cache)
     with pacing.paced(tokens.size if cached else 0, cache if type(cache) is list else ()):
         return call(model, *args, **kwargs)

@@ -56,7 +56,7 @@ def recording(marker: mx.array, tags: list[Tag]) -> Iterator[None]:
     placeholder cannot be evaluated.
     """
     with LOCK, buffers.raising(), ExitStack() as stack:
-        functions = [(o, name, _either(new, getattr(o, name))) for o, name, new in _swaps() if _is_genuine(o, name)]
+        functions = [(o, name, _either(new, getattr(o, name))) for o, name, new in swaps() if _is_genuine(o, name)]
         for owner, name, new in (*functions, *((mx.array, *item) for item in rows.HIDING.items())):
             stack.callback(setattr, owner, name, vars(owner)[name])
             setattr(owner, name, new)
@@ -89,7 +89,7 @@ def _either(placeholder: Callable[..., Any], original: Callable[..., Any]) -> Ca
     return replacing(original, function)
 
 
-def _swaps() -> Iterator[tuple[Any, str, Callable[..., Any]]]:
+def swaps() -> Iterator[tuple[Any, str, Callable[..., Any]]]:
     yield mx, "quantized_matmul", _quantized_matmul
     yield mx, "gather_qmm", _gather_qmm
     yield mx, "dequantize", _dequantize

@@ -113,7 +113,7 @@ def _class(stand_in: type, kind: type) -> type:
 
 @cache
 def _counts_in_place(kind: type) -> bool:
-    """Say whether an update changes the very array that ``offset`` returned before it, as in mlx-lm 0.31.0."""
+    """Say whether an update changes the very array that ``offset`` returned before it, as in mlx-lm 0.31."""
     sample = kind(2, [0]) if "Rotating" in kind.__name__ else kind([0])
     before, row = sample.offset, mx.zeros((1, 1, 1, 1))
     sample.update_and_fetch(row, row)

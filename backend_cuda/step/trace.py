@@ -31,7 +31,7 @@ def trace(function: Function, arrays: Sequence[mx.array], integers: int = 0) -> 
     examples = [mx.array(0), *(mx.zeros(x.shape, x.dtype) for x in arrays), *(mx.array(0) for _ in range(integers))]
     try:
         with placeholders.LOCK, _uncompiled():
-            mx.export_function(records.append, traced, *examples)
+            stock.export_function(records.append, traced, *examples)
     except Unsupported:
         raise
     except Exception as error:  # Whatever the model cannot do with traced arrays, it does op by op.

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable
 from functools import wraps
-from types import FunctionType
 from typing import Any
 
 from backend_cuda.runtime import backend, probe
@@ -19,7 +18,7 @@ def _exporting(original: Function) -> Function:
 
     def export(*args: Any, **kwargs: Any) -> Any:
         fun = args[1] if len(args) > 1 else kwargs.get("fun")
-        if not callable(fun) or (type(fun) is FunctionType and fun.__module__.startswith("backend_cuda.step.")):
+        if not callable(fun):
             return original(*args, **kwargs)
         if len(args) > 1:
             return original(args[0], with_stock_ops(fun), *args[2:], **kwargs)

@@ -128,7 +128,7 @@ def test_a_compiled_step_is_never_stale(cpu, engine, monkeypatch):
 
     built.model.layers[-1].input_layernorm.weight *= 2
     built.step(1)
-    assert backend_cuda.stats()["step"]["invalidations"] == 1
+    assert backend_cuda.stats()["step"]["invalidations"] == 2
     norm = built.model.layers[0].input_layernorm
     built.model.layers[0].input_layernorm = lambda x: seen.append(x) or norm(x)
     last_logits()

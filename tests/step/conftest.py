@@ -17,9 +17,8 @@ from backend_cuda.step import clocks, compiled
 
 @pytest.fixture
 def small(uncompiled, monkeypatch):
-    """Caches grow and batches compile early."""
+    """Caches grow early."""
     monkeypatch.setattr(clocks, "SMALLEST_CAPACITY", 16)
-    monkeypatch.setattr(compiled, "BATCH_WARM_UP", compiled.WARM_UP)
 
 
 class Twins:

@@ -134,7 +134,7 @@ def test_counters_are_current_and_reading_them_copies_nothing(twins, monkeypatch
 )
 def test_rotating_caches(twins, size, keep, prompt):
     pair = with_cache(twins, lambda: lm.RotatingKVCache(size, keep), prompt=prompt)
-    assert pair.decode(size + 8) >= size + 4
+    assert pair.decode(size + 8) == size + 8
     pair.decode(1, 2)
     assert pair.decode(2) == 2
 
@@ -149,7 +149,7 @@ def test_rotating_caches(twins, size, keep, prompt):
     ],
 )
 def test_a_window_narrower_than_the_cache(twins, make, batch):
-    assert with_cache(twins, make, "gpt_oss", batch=batch).decode(22) >= 18
+    assert with_cache(twins, make, "gpt_oss", batch=batch).decode(22) == 22
 
 
 @pytest.mark.parametrize("name", ["gpt_oss", "qwen3_next"])
@@ -158,7 +158,7 @@ def test_sequences_leave_and_join_a_batch(twins, name):
     pair.decode(4)
     pair.both(lambda layer: layer.filter(mx.array([1, 2])))
     pair.batch = 2
-    assert pair.decode(3) == 1
+    assert pair.decode(3) == 3
     for cache in (pair.cache, pair.plain):
         for layer, other in zip(cache, tiny_models.prefilled(pair.model, [4]), strict=True):
             layer.extend(other)
@@ -166,7 +166,7 @@ def test_sequences_leave_and_join_a_batch(twins, name):
     assert pair.decode(3) == 3
     pair.cache, pair.plain = ([layer.extract(2) for layer in cache] for cache in (pair.cache, pair.plain))
     pair.batch = 1
-    assert pair.decode(3) == 1
+    assert pair.decode(3) == 3
 
 
 @pytest.mark.parametrize(("name", "lengths"), [("llama", 3), ("gpt_oss", 3), ("gpt_oss", [3, 2])])
@@ -188,7 +188,7 @@ def test_random_histories_of_several_forks(twins, name, lengths):
 def test_layers_at_different_offsets(twins):
     pair = twins("llama")
     pair.cache[1].trim(2), pair.plain[1].trim(2)
-    assert pair.decode(4) == 2
+    assert pair.decode(4) == 4
 
 
 def quantized(twins, name, bits, tolerance=1e-2):
@@ -201,7 +201,7 @@ def quantized(twins, name, bits, tolerance=1e-2):
 @pytest.mark.parametrize("bits", [2, 4, 8])
 def test_quantized_caches_grow_trim_and_prefill(twins, bits):
     pair = quantized(twins, "llama", bits, 2e-3)
-    assert pair.decode(12) == 8
+    assert pair.decode(12) == 12
     pair.both(lambda layer: layer.trim(2))
     assert pair.decode(3, 3) == 1
     assert pair.fork().decode(1) == pair.decode(1) == 1
@@ -233,7 +233,7 @@ def test_another_stream_continues(twins):
 
 def test_deactivating_writes_back(twins):
     pair = twins("qwen3_next")
-    assert pair.decode(4) == 2
+    assert pair.decode(4) == 4
     backend_cuda.deactivate()
     assert not caches.watched
     assert pair.decode(2) == 0

@@ -30,6 +30,8 @@ def _never_waiting(core: Any) -> Any:
     """An engine's only use of ``core.eval`` is on its logits, which a trace cannot do. ``_forward`` takes that over."""
 
     class Core:
+        __wrapped__ = core
+
         def __getattr__(self, name: str) -> Any:
             return getattr(core, name)
 
