@@ -62,6 +62,17 @@ class HostTier:
         for shard in {span.shard for key in keys for span in self._spans[key]}:
             shard.confirm()
 
+    def copy(self, keys: Sequence[int], part: int) -> np.ndarray:
+        """Return one part of some experts, a row for each, and leave the slots as they are."""
+        if self.is_complete:
+            return self.parts[part][list(keys)]
+        rows = np.empty((len(keys), self.parts[part].shape[1]), np.uint8)
+        for key, row in zip(keys, rows, strict=True):
+            shard, start, _ = self._spans[key][part]
+            shard.read(start, row, forget=True)
+        self._confirm(keys)
+        return rows
+
     def expect(self, keys: Sequence[int], instead_of: range) -> None:
         """Start reading experts, as far as there is room beside those that are still expected."""
         if self.is_complete:

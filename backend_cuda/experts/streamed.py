@@ -57,6 +57,19 @@ def find(w: mx.array, scales: Any = None, biases: Any = None) -> Projection | No
     return projection if given == [(projection, part) for part in projection.parts] else None
 
 
+def any_streams(tree: Any) -> bool:
+    return bool(_known) and any(id(leaf) in _known for _, leaf in tree_flatten(tree))
+
+
+def on_host(leaf: Any) -> Any:
+    """Return a passing copy in RAM of an array that streams. Evaluating it would put it on the GPU for good."""
+    if (found := _known.get(id(leaf))) is None:
+        return leaf
+    (store, layer, _), part = found
+    rows = store.host.copy(store.keys(layer, range(store.experts)), part)
+    return mx.array(rows.reshape(*leaf.shape[:-1], -1)).view(leaf.dtype, stream=mx.cpu)
+
+
 def eval(*trees: Any) -> None:
     """Evaluate as ``mx.eval`` does, except that ``mx.eval(model.parameters())`` leaves streaming experts alone."""
     if _known:

@@ -1,10 +1,10 @@
-"""Have mlx-lm's loader place a model's routed experts, so that those which do not fit stream from its files."""
+"""Have mlx-lm's loader stream the routed experts that do not fit from a model's files, and saving spare those files."""
 
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from pathlib import Path
 from typing import Any
 
@@ -88,7 +88,55 @@ def _load_model(original: Function) -> Function:
     return load_model
 
 
+def _save_file(suffix: str, original: Function) -> Function:
+    from mlx.utils import tree_map
+
+    from backend_cuda.experts import saving, streamed
+
+    def save(file: Any, *args: Any, **kwargs: Any) -> None:
+        if streaming := streamed.any_streams((args, kwargs)):
+            args, kwargs = tree_map(streamed.on_host, (args, kwargs))
+        if isinstance(file, str | Path):
+            path = Path(str(file).removesuffix(suffix) + suffix)
+            if path.is_file() and (streaming or saving.is_read([path])):
+                with saving.replacing_file(path) as draft:
+                    return original(draft, *args, **kwargs)
+        return original(file, *args, **kwargs)
+
+    return save
+
+
+def _save_folder(original: Function) -> Function:
+    """Shards that are replaced one by one make no model until the last is written."""
+    from inspect import signature
+
+    from backend_cuda.experts import saving, streamed
+
+    @wraps(original)
+    def save(*args: Any, **kwargs: Any) -> Any:
+        call = signature(original).bind(*args, **kwargs)
+        folder, *rest = call.args
+        shards = saving.shards(Path(folder))
+        if not (shards and (streamed.any_streams(call.arguments["model"].parameters()) or saving.is_read(shards))):
+            return original(*args, **kwargs)
+        with saving.replacing_model(Path(folder)) as draft:
+            return original(draft, *rest, **call.kwargs)
+
+    return save
+
+
+_SUFFIXES = {
+    "save": ".npy",
+    "savez": ".npz",
+    "savez_compressed": ".npz",
+    "save_safetensors": ".safetensors",
+    "save_gguf": ".gguf",
+}
+"""What each of MLX's functions adds to a name that lacks it."""
+
 PATCHES = [
+    *(Patch("mlx.core", name, partial(_save_file, suffix)) for name, suffix in _SUFFIXES.items()),
+    *(Patch("mlx_lm.utils", name, _save_folder) for name in ("save_model", "save")),
     Patch("mlx.core", "eval", replacement("backend_cuda.experts.streamed:eval")),
     Patch("mlx_lm.utils", "load_model", _load_model),
 ]
