@@ -3,14 +3,13 @@
 import os
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from itertools import accumulate
-from pathlib import Path
 from typing import NamedTuple
 
 import mlx.core as mx
 import psutil
 
+from backend_cuda.experts import cgroups
 from backend_cuda.runtime import backend, device, memory
 
 GPU_CAP, HOST_CAP = "EDGE0_VRAM_GB", "EDGE0_HOST_GB"
@@ -20,7 +19,6 @@ HOST_SPARE_BYTES = 1_500_000_000
 """Left in RAM for CUDA's libraries, the compiler and the tokenizer."""
 
 _UNITS = {"": 1e9, "g": 1e9, "gb": 1e9, "gib": 2**30, "m": 1e6, "mb": 1e6, "mib": 2**20}
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 class Room(NamedTuple):
@@ -55,12 +53,9 @@ def refusal(cause: str, fix: str) -> backend.BackendError:
 
 def measure() -> Room:
     """Return what is free, within the caps. Those count all of the process, so its present use comes off them."""
-    limits, gpu_cap, gpu = [cap(HOST_CAP)], cap(GPU_CAP), device.target()
-    for path in _CONTAINER_LIMITS:
-        with suppress(OSError, ValueError):
-            limits.append(int(Path(path).read_bytes()))
+    host_cap, gpu_cap, gpu = cap(HOST_CAP), cap(GPU_CAP), device.target()
     used, free = psutil.Process().memory_info().rss, int(0.9 * psutil.virtual_memory().available)
-    host = min([free, *(limit - used for limit in limits if limit is not None)]) - HOST_SPARE_BYTES
+    host = min(free, free if host_cap is None else host_cap - used, *cgroups.headroom(used)) - HOST_SPARE_BYTES
     if not gpu:
         return Room(2**62 if gpu_cap is None else gpu_cap, host)
     mx.clear_cache()
@@ -87,7 +82,7 @@ def divide(room: Room, dense: int, layers: Sequence[int], least: int) -> Divisio
         return Division(0, 0, 0)
     if (host := least if room.shared else room.host) < least:
         cause = f"streaming needs {(least - room.host) / 1e9:.2f} GB more RAM than this process may use"
-        raise refusal(cause, f"raise or unset {HOST_CAP}, or close other programs")
+        raise refusal(cause, f"raise or unset {HOST_CAP}, raise the job's memory limit, or close other programs")
     spare = max(spare - max(WORKING_BYTES, room.gpu // 5), least)
     for resident, total in enumerate(totals[:-1]):
         if totals[-1] - total <= host and spare - total >= least:

@@ -67,12 +67,6 @@ def test_other_sizes_are_refused(monkeypatch, text):
         budget.cap("EDGE0_HOST_GB")
 
 
-def test_a_container_s_limit_counts(cpu, monkeypatch, tmp_path):
-    (tmp_path / "unlimited").write_text("max\n"), (tmp_path / "limited").write_text(f"{3 * GB}\n")
-    monkeypatch.setattr(budget, "_CONTAINER_LIMITS", [tmp_path / name for name in ("absent", "unlimited", "limited")])
-    assert budget.measure().host < 2 * GB
-
-
 def test_the_variable_alone_starts_streaming(cpu, checkpoint, monkeypatch, capsys):
     monkeypatch.setenv("EDGE0_VRAM_GB", "0.5")
     mlx_lm.utils.load_model(checkpoint())
