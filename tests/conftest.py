@@ -9,13 +9,13 @@ from unittest import mock
 import pytest
 
 import backend_cuda
-from backend_cuda.runtime import environment, probe
+from backend_cuda.runtime import environment, machine, probe
 
 
 @cache
 def why_no_gpu():
     try:
-        probe.check_cuda(probe.query_driver(), probe.installed())
+        machine.check(probe.query_driver(), probe.installed())
     except backend_cuda.BackendError as error:
         return f"needs a GPU: {error.args[1]}"
     return None
@@ -25,7 +25,7 @@ def pytest_configure():
     backend_cuda.deactivate()
     os.environ.pop("EDGE0_BACKEND", None)
     if not why_no_gpu():  # MLX reads these once, and tests import it before any backend is active.
-        os.environ.update(environment.defaults(probe.installed()["mlx"]))
+        os.environ.update(environment.defaults(probe.installed(), probe.query_driver()))
 
 
 def pytest_runtest_setup(item):

@@ -45,6 +45,12 @@ def test_source_and_architecture_are_in_the_key():
     assert backend_cuda.stats()["cache"] == {"compiles": 4}
 
 
+def test_ptx_asks_for_no_more_than_the_oldest_driver_reads():
+    nvrtc = pytest.importorskip("cupy_backends.cuda.libs.nvrtc")
+    oldest = {12: b"8.4", 13: b"9.0"}[nvrtc.getVersion()[0]]
+    assert b"\n.version " + oldest + b"\n.target sm_75\n" in compiler.build("one", SOURCE, 75, ptx=True).code
+
+
 def test_a_failed_compile_is_not_stored(root):
     pytest.importorskip("cupy_backends")
     with pytest.raises(compiler.CompileError, match="nonsense"):
@@ -166,3 +172,6 @@ def test_where_the_cache_is(monkeypatch, tmp_path):
     assert str(cache.root()) == "/xdg/edge0-cuda"
     os.environ["EDGE0_CACHE_DIR"] = "~/kernels"
     assert cache.root() == tmp_path / "kernels"
+    os.environ["EDGE0_CACHE_DIR"] = "~nobody at all/kernels"
+    with pytest.raises(backend_cuda.BackendError, match=r"~nobody at all is no home folder.*EDGE0_CACHE_DIR"):
+        cache.root()

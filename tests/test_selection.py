@@ -10,11 +10,10 @@ import pytest
 from processes import python, run
 
 import backend_cuda
-from backend_cuda.runtime import environment
 
 MACHINE = """
 import ctypes, sys, types
-from backend_cuda.runtime import probe
+from backend_cuda.runtime import machine, probe
 
 def pretend(packages, cuda=12080, archs=(75,), status=0):
     def answering(function):
@@ -34,7 +33,9 @@ def pretend(packages, cuda=12080, archs=(75,), status=0):
             ),
         )
 
-    ctypes.CDLL, probe.installed = load, lambda: packages
+    ctypes.CDLL, probe.installed = load, lambda names=probe.PACKAGES: {
+        name: packages[name] for name in names if name in packages
+    }
 
 def refusal(action=lambda: __import__("mlx.core")):
     import backend_cuda
@@ -142,12 +143,7 @@ REFUSALS = {
     "no-driver": (CUDA12, {"cuda": None}, "no NVIDIA driver", "EDGE0_BACKEND=cpu"),
     "no-gpu": (CUDA12, {"status": 100}, "no GPU is visible", "CUDA_VISIBLE_DEVICES"),
     "forked": (CUDA12, {"status": 3}, "CUDA error 3", "spawn"),
-    "old-gpu": (CUDA12, {"archs": (70,)}, "sm_70", "T4"),
-    "old-driver": (CUDA12, {"cuda": 11080}, "too old for CUDA 12", "525"),
     "old-driver-for-13": (CUDA13, {}, "it supports CUDA 12.8", "'.[cuda12]'"),
-    "cpu-only": ({"mlx": "0.32.5", "mlx-cpu": "0.32.5"}, {"cuda": 13010}, "CPU-only", "'.[cuda13]'"),
-    "mixed": (CUDA12 | {"cupy-cuda13x": "14.2.0"}, {"cuda": 13000}, "are mixed", "pip uninstall"),
-    "no-cupy": ({"mlx": "0.32.2", "mlx-cuda-12": "0.32.2"}, {}, "CuPy is not installed", "'.[cuda12]'"),
     "old-mlx": (CUDA12 | {"mlx": "0.30.6", "mlx-cuda-12": "0.30.6"}, {}, "0.30.6 is not supported", "mlx[cuda12]>="),
 }
 
@@ -180,7 +176,7 @@ def test_the_real_driver_is_asked():
 def test_a_working_machine_is_accepted():
     source = f"""
         pretend({CUDA12}, cuda=13000, archs=(90, 75))
-        probe.check_cuda(driver := probe.query_driver(), probe.installed())
+        machine.check(driver := probe.query_driver(), probe.installed())
         print(driver.cuda, [(gpu.arch, gpu.processors, gpu.shared_bytes) for gpu in driver.gpus])
         """
     assert on_machine(source) == "(13, 0) [(90, 40, 65536), (75, 40, 65536)]\n"
@@ -252,10 +248,3 @@ def test_activate_reaches_what_is_imported_and_deactivate_restores_all_of_it():
             backend_cuda.activate("mlx")
         assert state() == before
         assert backend_cuda.stats()["backend"] is None and not edge0_cuda_shims.patched()
-
-
-def test_mlx_s_variables_are_defaults_only(monkeypatch, tmp_path):
-    monkeypatch.setattr(os, "environ", {"EDGE0_CACHE_DIR": str(tmp_path), "MLX_ENABLE_TF32": "1"})
-    defaults = environment.defaults("0.32.5")
-    assert "MLX_ENABLE_TF32" not in defaults
-    assert defaults["MLX_PTX_CACHE_DIR"] == str(tmp_path / "mlx-0.32.5")

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 
+from backend_cuda.runtime import backend
 from backend_cuda.runtime.counters import count
 
 _DIGEST = hashlib.sha256().digest_size
@@ -16,7 +17,12 @@ _DIGEST = hashlib.sha256().digest_size
 def root() -> Path:
     """Return the folder for everything that this package caches."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "edge0-cuda")
-    return Path(os.environ.get("EDGE0_CACHE_DIR") or default).expanduser()
+    folder = Path(os.environ.get("EDGE0_CACHE_DIR") or default)
+    try:
+        return folder.expanduser()
+    except RuntimeError:
+        cause = f"the kernel cache is {folder}, but {folder.parts[0]} is no home folder"
+        raise backend.BackendError(backend.active or "cuda", cause, "set EDGE0_CACHE_DIR to a full path") from None
 
 
 def private_folder(name: str) -> Path | None:
@@ -29,7 +35,7 @@ def private_folder(name: str) -> Path | None:
             if status.st_uid not in (0, os.getuid()) or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
                 raise PermissionError(f"other users can write to {path}")
     except OSError as error:
-        _warn(error)
+        warn(error)
         return None
     return folder
 
@@ -37,17 +43,18 @@ def private_folder(name: str) -> Path | None:
 def fetch(key: str, build: Callable[[], bytes]) -> bytes:
     """Return the bytes stored under ``key``, building them if they are absent or damaged."""
     folder = private_folder("kernels")
-    if folder and (stored := _read(folder / key)) is not None:
+    if folder and (stored := read(folder / key)) is not None:
         count("cache", "hits")
         return stored
     count("cache", "compiles")
     payload = build()
     if folder:
-        _write(folder / key, payload)
+        write(folder / key, payload)
     return payload
 
 
-def _read(path: Path) -> bytes | None:
+def read(path: Path) -> bytes | None:
+    """Return what :func:`write` stored, unless it is absent or damaged."""
     try:
         data = path.read_bytes()
     except OSError:
@@ -55,7 +62,7 @@ def _read(path: Path) -> bytes | None:
     return data[_DIGEST:] if hashlib.sha256(data[_DIGEST:]).digest() == data[:_DIGEST] else None
 
 
-def _write(path: Path, payload: bytes) -> None:
+def write(path: Path, payload: bytes) -> None:
     """Publish by rename, so that readers see the whole file or none."""
     try:
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
@@ -64,10 +71,10 @@ def _write(path: Path, payload: bytes) -> None:
             draft.chmod(0o644)
             draft.replace(path)
     except OSError as error:
-        _warn(error)
+        warn(error)
 
 
-def _warn(error: OSError) -> None:
+def warn(error: OSError) -> None:
     warnings.warn(
         f"edge0-cuda cannot cache kernels in {root()} ({error.strerror or error}), so each run compiles them. "
         "Set EDGE0_CACHE_DIR to a folder that only you can write to.",

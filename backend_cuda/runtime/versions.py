@@ -40,14 +40,14 @@ def reinstall(packages: dict[str, str]) -> str:
     )
 
 
-def replace(old: Sequence[str], new: Sequence[str]) -> str:
-    """Return the fix that exchanges packages in this very environment. One that uv filled has no pip."""
+def replace(old: Sequence[str], *new: Sequence[str]) -> str:
+    """Return the fix that removes ``old``, then installs each of ``new``. An environment that uv filled has no pip."""
     ours = next(iter(metadata.distributions(name="edge0-cuda")), None)
     if ours and (ours.read_text("INSTALLER") or "").strip() == "uv":
         remove, install = (["uv", "pip", action, "--python", sys.executable] for action in ("uninstall", "install"))
     else:
         remove, install = ([sys.executable, "-m", "pip", *action] for action in (["uninstall", "-y"], ["install"]))
-    commands = ([*command, *names] for command, names in ((remove, old), (install, new)) if names)
+    commands = [[*remove, *old]] * bool(old) + [[*install, *arguments] for arguments in new]
     return f"run `{' && '.join(map(shlex.join, commands))}`"
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
 
-from backend_cuda.runtime import backend, environment, probe, versions
+from backend_cuda.runtime import backend, environment, machine, probe, versions
 from edge0_cuda_shims import forks, hook
 
 _refused: list[ModuleType] = []
@@ -21,7 +21,7 @@ def check(selected: str) -> None:
     name, packages = backend.parse(selected), probe.installed()
     versions.check(name, packages)
     if name == "cuda":
-        probe.check_cuda(probe.query_driver(), packages)
+        machine.check(probe.query_driver(), packages)
     if mx := _refused[0] if _refused else sys.modules.get("mlx.core"):
         _check_build(name, mx)
 
@@ -30,7 +30,7 @@ def prepare(selected: str) -> None:
     """Do what must precede MLX's load, which fails obscurely without a driver."""
     check(selected)
     if backend.parse(selected) == "cuda":
-        for variable, value in environment.defaults(probe.installed().get("mlx", "source")).items():
+        for variable, value in environment.defaults(probe.installed(), probe.query_driver()).items():
             hook.set_variable(variable, value)
 
 
