@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -29,30 +30,49 @@ def gradients(model):
     return {key: exact(each) for key, each in tree_flatten(tree)}
 
 
+def stock_gradients(model):
+    """mlx-lm 0.31 does not stop the gradient at the experts that a router picks, which stock MLX refuses."""
+    argpartition = mx.argpartition
+    with mock.patch.object(mx, "argpartition", lambda *args, **named: mx.stop_gradient(argpartition(*args, **named))):
+        return gradients(model)
+
+
 @pytest.fixture
-def adapted(request, uncompiled):
-    """A model with adapters on every projection, and their gradients from stock MLX. It must precede the backend."""
-    if "moe" in request.param and mlx_lm.__version__ < "0.32" <= mx.__version__:
-        pytest.skip("stock MLX 0.32 refuses the gradient of this mlx-lm's router")
-    model = tiny_models.build(request.param).freeze().train()
+def trainable(request, uncompiled):
+    """A model and its gradients from stock MLX. It must precede the backend.
+
+    It trains adapters on every projection, or scales and biases as ``mlx_lm.dwq`` does.
+    """
+    name, method = request.param.split("-")
+    model = tiny_models.build(name).freeze().train()
     with mx.stream(mx.cpu):
+        if method == "dwq":
+            return model.unfreeze(keys=["scales", "biases"]), stock_gradients(model)
         linear_to_lora_layers(model, tiny_models.LAYERS, {"rank": 4, "scale": 2.0, "dropout": 0.0})
         adapters = tree_flatten(model.trainable_parameters())
         drawn = [(key, 0.05 * normal(each.shape, mx.float32, seed)) for seed, (key, each) in enumerate(adapters)]
         mx.eval(model.load_weights(drawn, strict=False).parameters())
-        return model, gradients(model)
+        return model, stock_gradients(model)
 
 
-@pytest.mark.parametrize("adapted", ["llama", "qwen3_5_moe"], indirect=True)
+@pytest.mark.parametrize(
+    ("trainable", "kernels_run"),
+    [
+        ("llama-lora", {"dequantize"}),
+        ("qwen3_5_moe-lora", {"delta_gradient", "route", "vecmat"}),
+        ("qwen3_moe-dwq", {"scale_gradient"}),
+    ],
+    indirect=["trainable"],
+)
 @pytest.mark.parametrize(
     "everywhere", ["reference", "emulated", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True
 )
-def test_gradients_match_stock(adapted, everywhere):
-    model, expected = adapted
-    for key, ours in gradients(model).items():
+def test_gradients_match_stock(trainable, everywhere, kernels_run):
+    model, expected = trainable
+    assert (found := gradients(model))
+    for key, ours in found.items():
         assert np.linalg.norm(ours - expected[key]) < 1e-3 * np.linalg.norm(expected[key]), key
-    wanted = {"dequantize"} if model.model_type == "llama" else {"delta_gradient", "route", "vecmat"}
-    assert everywhere == "reference" or wanted <= backend_cuda.stats()["kernels"].keys()
+    assert everywhere == "reference" or kernels_run <= backend_cuda.stats()["kernels"].keys()
 
 
 def command(monkeypatch, module, *arguments):
