@@ -69,7 +69,8 @@ def trainable(request, uncompiled):
 )
 def test_gradients_match_stock(trainable, everywhere, kernels_run):
     model, expected = trainable
-    assert (found := gradients(model))
+    found = gradients(model)
+    assert found
     for key, ours in found.items():
         assert np.linalg.norm(ours - expected[key]) < 1e-3 * np.linalg.norm(expected[key]), key
     assert everywhere == "reference" or kernels_run <= backend_cuda.stats()["kernels"].keys()
