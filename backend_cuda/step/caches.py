@@ -128,6 +128,22 @@ def checkpoint(caches: Sequence[Any]) -> Callable[[], None]:
     return rewind
 
 
+def newest(caches: Sequence[Any], tokens: int) -> list[list[mx.array]]:
+    """Return what the last step wrote to each cache, to be read before the next step. Packed rows are left out."""
+    found = []
+    for cache in _leaves(caches):
+        fields = fields_of(cache)
+        if watch := watched.get(id(cache)):
+            watch.flight.order_before()
+        if "bits" not in fields and "keys" in fields:
+            end = fields["_idx" if "_idx" in fields else "offset"]
+            found.append([mx.contiguous(each[:, :, end - tokens : end]) for each in buffers_of(fields)])
+        elif "caches" not in fields:
+            found.append(_states(fields))
+    mx.eval(found)
+    return found
+
+
 def take_several(caches: Sequence[Any]) -> bool:
     """Say whether a step may add several tokens to these caches, as speculative decoding does."""
     return all(type(each).__name__ in _UNBATCHED_KV and fields_of(each).get("keys") is not None for each in caches)

@@ -14,7 +14,7 @@ from backend_cuda.runtime import backend, device, pacing
 from backend_cuda.runtime.counters import count
 from backend_cuda.runtime.probe import Gpu
 from backend_cuda.runtime.tracing import transforming
-from backend_cuda.step import caches
+from backend_cuda.step import agreement, caches
 from backend_cuda.step.graph import MOST_TOKENS, Unsupported
 from backend_cuda.step.guard import Guard
 from backend_cuda.step.history import FIRST_KINDS, History
@@ -30,6 +30,7 @@ MOST_PROGRAMS = 64
 Function = Callable[..., Any]
 
 _ATTRIBUTE = "_edge0_steps"
+_DIFFERS = "its result differs from the real step's"
 _CHANGES_STATE = "declined: the step changes Python state"
 
 
@@ -73,6 +74,11 @@ class _Call:
         self.arrays = list(map(self.session.padded, arrays))
         self.kind = self.tree, *[(x.shape, x.dtype) for x in self.arrays]
         self.key = self.kind, self.session.signature, self.gpu
+
+    def outcome(self, result: Any) -> list[list[mx.array]]:
+        """Return what the call has just written to each cache, and then its results."""
+        flatten(result, arrays := list[mx.array](), [])
+        return [*caches.newest(self.cache, self.form.tokens), arrays]
 
 
 class Steps:
@@ -184,11 +190,12 @@ class Steps:
                 self._back_off(history, observer, owner)
                 return result
             if isinstance(program, Program):
+                real = call.outcome(result)
                 rewind()
-                real, result = result, program.run(session, call.arrays, call.cache)
-                if not program.agrees(result, real):
+                result = program.run(session, call.arrays, call.cache)
+                if not agreement.agree(program.outputs, call.outcome(result), real):
                     rewind()
-                    program, result = "its result differs from the real step's", call.op_by_op()
+                    program, result = _DIFFERS, call.op_by_op()
         except BaseException:  # An interrupted compile leaves the step undone, so that it can be repeated.
             rewind()
             raise
@@ -203,9 +210,10 @@ class Steps:
 def _build(call: _Call, session: caches.Session, observer: Observer, result: Any) -> Program | str:
     count("step", "traces")
     try:
-        flatten(result, arrays := list[mx.array](), [])
+        tree = flatten(result, arrays := list[mx.array](), [])
         mx.eval(arrays, [each.state for each in call.cache if each is not None])  # Loads the weights in use, no others.
-        return Program(call.function, observer, call.tree, session, call.arrays, call.gpu)
+        program = Program(call.function, observer, call.tree, session, call.arrays, call.gpu)
+        return program if program.tree == tree else _DIFFERS
     except Unsupported as reason:
         return str(reason)
 

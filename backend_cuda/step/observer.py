@@ -22,13 +22,13 @@ from backend_cuda.step import caches, placeholders
 from backend_cuda.step.graph import Unsupported
 from backend_cuda.step.reads import Reads, is_followed, layer_class
 
-_BY_NAME = ("getattr", "hasattr", "setattr")
+_BY_NAME, _TEST = ("getattr", "hasattr", "setattr"), "isinstance"
 _BY_KEY, _WHOLE = ("__getitem__", "get"), ("items", "values", "copy")
 _LIBRARIES = sys.stdlib_module_names | {"mlx", "mlx_lm", "numpy"}
 """Their code may take other branches in a trace, as mlx-lm's does for a batch's offsets. Each is tested for that."""
 
 Paths = Counter[tuple[CodeType, tuple[int, ...]]]
-"""How often a function ran each sequence of its instructions."""
+"""How often a function ran each sequence of its instructions, with the answers to its tests of types."""
 
 
 class Observer:
@@ -71,7 +71,7 @@ class Observer:
                 gc.disable()
                 undo.callback(gc.enable)
             if self.note(self._begin):
-                _report_computed_names(undo)
+                _report_hidden_arguments(undo)
                 undo.callback(sys.settrace, None)
                 sys._getframe().f_trace_opcodes = True  # Python 3.12 looks for this in settrace.
                 sys.settrace(self._enter)
@@ -79,7 +79,7 @@ class Observer:
 
     def _begin(self) -> None:
         """Watch all that is about to be swapped, here or in the trace, as it is now."""
-        for name in _BY_NAME:
+        for name in (*_BY_NAME, _TEST):
             self.reads.variable(vars(builtins), name, enter=False)
         for module, name, _ in placeholders.swaps():
             self.reads.variable(vars(module), name)
@@ -115,15 +115,15 @@ class _Frame:
 
     def __init__(self, observer: Observer, code: CodeType, paths: Paths | None, attributes: bool) -> None:
         self.observer, self._paths, self._attributes = observer, paths, attributes
-        self._reading, self._path = _reading(code), list[int]()
+        self._reading, self.path = _reading(code), list[int]()
 
     def __call__(self, frame: FrameType, event: str, _argument: Any) -> "_Frame":
         if event == "opcode":
-            self._path.append(offset := frame.f_lasti)
+            self.path.append(offset := frame.f_lasti)
             if instruction := self._reading.get(offset):
                 self.observer.note(self._read, frame, *instruction)
         elif event == "return" and self._paths is not None:
-            self._paths[frame.f_code, tuple(self._path)] += 1
+            self._paths[frame.f_code, tuple(self.path)] += 1
         return self
 
     def _read(self, frame: FrameType, kind: str, name: str) -> None:
@@ -164,15 +164,18 @@ def _reading(code: CodeType) -> dict[int, tuple[str, str]]:
     return found
 
 
-def _report_computed_names(undo: ExitStack) -> None:
-    """Swap the functions that take an attribute's name as a value, where no instruction shows it."""
+def _report_hidden_arguments(undo: ExitStack) -> None:
+    """Swap the functions that take an attribute's name as a value, or whose answer may be used with no branch."""
 
     def reporting(original: Callable[..., Any], names: Callable[..., Any]) -> Callable[..., Any]:
         def function(*args: Any) -> Any:
-            if type(caller := sys._getframe(1).f_trace) is _Frame:
-                for name in names(*args):
-                    caller.observer.note(caller.observer.reads.attribute, name)
-            return original(*args)
+            if type(caller := sys._getframe(1).f_trace) is not _Frame:
+                return original(*args)
+            for name in names(*args):
+                caller.observer.note(caller.observer.reads.attribute, name)
+            if type(answer := original(*args)) is bool:
+                caller.path.append(answer)
+            return answer
 
         return function
 
@@ -180,7 +183,8 @@ def _report_computed_names(undo: ExitStack) -> None:
         return args[1:2]
 
     layer = layer_class()
-    for owner, attributes, names in ((builtins, _BY_NAME, second), (layer, _BY_KEY, second), (layer, _WHOLE, list)):
+    of_builtins = (builtins, _BY_NAME, second), (builtins, [_TEST], lambda *_: ())
+    for owner, attributes, names in (*of_builtins, (layer, _BY_KEY, second), (layer, _WHOLE, list)):
         for name in attributes:
             original = getattr(owner, name)
             undo.callback(*((setattr, owner, name, original) if name in vars(owner) else (delattr, owner, name)))
