@@ -17,6 +17,7 @@ from mlx.utils import tree_flatten
 from backend_cuda.ops.primitives import REPLACED, RULES, Primitive, Unspellable
 from backend_cuda.runtime import stock
 from backend_cuda.runtime.launch import Shape
+from backend_cuda.runtime.leaves import evaluate_leaves
 from backend_cuda.runtime.replacement import Replacement
 
 Function = Callable[..., tuple[mx.array, ...]]
@@ -65,10 +66,9 @@ def on_our_kernels(imported: Function) -> Function:
 def _read(function: Function, examples: list[mx.array]) -> _Graph | None:
     outputs = function(*examples)
     mx.export_to_dot(picture := io.StringIO(), *outputs)
-    if REPLACED.isdisjoint(names := re.findall(r'label ="(\w+)"', picture.getvalue())):
+    if REPLACED.isdisjoint(re.findall(r'label ="(\w+)"', picture.getvalue())):
         return None
-    if "Load" in names:  # The exporter cannot list constants that are still in the file, and only this reads them.
-        mx.eval(outputs)
+    evaluate_leaves(outputs)  # The exporter cannot list constants that are still in the file.
     records: list[dict[str, Any]] = []
     stock.export_function(records.append, function, *examples)
     header = {each["type"]: each[each["type"]] for each in records if each["type"] in each}

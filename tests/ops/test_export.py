@@ -1,6 +1,7 @@
 """``mx.export_function`` writes MLX's own ops, and ``mx.import_function`` runs them on ours."""
 
 import threading
+from unittest import mock
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -158,6 +159,14 @@ def test_every_primitive_is_built_again(backend, path):
         np.testing.assert_allclose(exact(out), exact(expected), tolerance, tolerance, err_msg=str(i))
 
 
+def test_reading_a_graph_runs_none_of_mlxs_kernels(cpu, path):
+    """On CUDA they take long to compile, or fail. Here one fails: the CPU has no ``gather_mm`` in half precision."""
+    w, x = normal((2, 8, 8)), normal((2, 1, 8))
+    mx.export_function(path, lambda x: mx.gather_mm(x, w, rhs_indices=mx.array([1, 0])), x)
+    with mock.patch.object(mx, "gather_mm", lambda a, b, lhs, rhs: a[lhs] @ b[rhs]):
+        assert_accurate(mx.import_function(path)(x)[0], exact(x) @ exact(w)[::-1])
+
+
 def test_a_shapeless_mean(backend, path):
     w, x = weights((32, 64), dtype=F32), normal((5, 64), F32)
     mx.export_function(path, lambda x: mx.quantized_matmul(x - x.mean(0), *w.packed), x[:2], shapeless=True)
@@ -166,7 +175,7 @@ def test_a_shapeless_mean(backend, path):
 
 
 @pytest.mark.parametrize("rest", [lambda y: y[:, ::-1], mx.hadamard_transform])
-def test_a_graph_that_cannot_be_built_again_stays_as_it_is(backend, path, rest):
+def test_a_graph_that_cannot_be_built_again_stays_as_it_is(cpu, path, rest):
     w, x = weights((32, 64), dtype=F32), normal((2, 64), F32)
     mx.export_function(path, lambda x: rest(mx.quantized_matmul(x, *w.packed)), x)
     np.testing.assert_allclose(
