@@ -1,14 +1,17 @@
 """``edge0-cuda demo`` and ``doctor``, and mlx-lm's own command."""
 
 import io
+import json
 import os
 import re
+import subprocess
 import sys
+from unittest import mock
 
 import mlx.core as mx
 import pytest
-from processes import python, run
-from tiny_checkpoint import write_tiny_checkpoint
+from processes import environment, python, run
+from tiny_checkpoint import CONFIG, write_tiny_checkpoint
 
 import backend_cuda
 from backend_cuda.cli import COMMANDS, main
@@ -48,6 +51,10 @@ def test_demo_takes_a_home_folder_and_ignores_a_stale_index(cpu, command, tmp_pa
     assert command("demo", "--model=~/model", "--max-tokens", 1)[0] == 0
 
 
+def configure(folder, **changes):
+    (folder / "config.json").write_text(json.dumps(CONFIG | changes))
+
+
 FAULTS = {
     "no-tokenizer": (lambda folder: (folder / "tokenizer.json").unlink(), "lacks tokenizer.json"),
     "no-shard": (lambda folder: (folder / SHARD).unlink(), f"lacks {SHARD}"),
@@ -58,6 +65,13 @@ FAULTS = {
     "trailing-comma": (lambda folder: (folder / "config.json").write_text('{"a": 1,}'), "config.json is not valid"),
     "byte-order-mark": (lambda folder: (folder / "tokenizer_config.json").write_text("{}", "utf-8-sig"), "BOM"),
     "unknown-model": (lambda folder: (folder / "config.json").write_text('{"model_type": "x1"}'), "x1"),
+    "null-config": (lambda folder: (folder / "config.json").write_text("null"), "config.json holds null"),
+    "list": (lambda folder: (folder / "generation_config.json").write_text("[1]"), "generation_config.json holds [1]"),
+    "wrong-type": (
+        lambda folder: configure(folder, hidden_size="64"),
+        'gives hidden_size as "64", where a whole number',
+    ),
+    "zero": (lambda folder: configure(folder, num_attention_heads=0), "ZeroDivisionError"),
     "no-folder": (lambda folder: folder.rename(folder.with_name("other")), "no such folder"),
 }
 
@@ -80,7 +94,10 @@ def test_demo_survives_an_ascii_terminal(cpu, tmp_path, monkeypatch):
 
 def test_demo_refuses_what_cannot_work(cpu, command, tmp_path):
     (write_tiny_checkpoint(tmp_path / "plain") / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    (write_tiny_checkpoint(tmp_path / "broken") / "chat_template.jinja").write_text("{% if %}")
     for arguments, cause in [
+        (["--model", tmp_path / "broken"], "cannot apply the chat template"),
+        (["--prompt", os.fsdecode(b"caf\xe9")], "encoding"),
         (["--model", "nobody/nothing"], "cannot load the model 'nobody/nothing'"),
         (["--model", write_tiny_checkpoint(tmp_path / "model [1]")], "square brackets"),
         (["--model", tmp_path / "plain", "--prompt", "模型"], "no tokens"),
@@ -89,6 +106,77 @@ def test_demo_refuses_what_cannot_work(cpu, command, tmp_path):
     ]:
         status, _, error = command("demo", *arguments)
         assert status == 1 and cause in error
+
+
+@pytest.mark.parametrize("name", [["demo", "--model"], ["bench"]])
+def test_a_model_that_fails_later_is_named(cpu, command, tmp_path, monkeypatch, name):
+    monkeypatch.setattr("mlx_lm.models.llama.Model.__call__", lambda *arguments, **named: 1 / 0)
+    status, _, error = command(*name, write_tiny_checkpoint(tmp_path / "model"))
+    assert status == 1 and f"cannot run the model '{tmp_path}/model': ZeroDivisionError" in error
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        *(f"{start} ~typo/x" for start in ("demo --model", "bench", "bench --json", "bench --chart", "checkpoint 8b")),
+        *(f"parity {start} ~typo/x" for start in ("check", "record", "check --model", "record new --model")),
+    ],
+)
+def test_a_mistyped_home_folder(cpu, command, arguments):
+    assert command(*arguments.split())[::2] == (1, "edge0-cuda: ~typo is no home folder. Did you mean ~/typo/x?\n")
+
+
+def test_bench_checks_its_files_before_it_measures(cpu, command, tmp_path):
+    for option, name, cause in [
+        ("--json", "a/b", "no folder"),
+        ("--json", "", "cannot write"),
+        ("--chart", "a.txt", "--chart"),
+    ]:
+        status, out, error = command("bench", option, tmp_path / name)
+        assert (status, out) == (1, "") and cause in error
+
+
+@pytest.mark.parametrize(
+    ("variable", "value"),
+    [("EDGE0_CACHE_DIR", "~typo/x"), ("EDGE0_VRAM_GB", "8,5"), ("EDGE0_HOST_GB", "lots"), ("EDGE0_CUDA_ARCH", "7.5")],
+)
+def test_doctor_names_a_bad_variable(backend, command, monkeypatch, variable, value):
+    if variable == "EDGE0_CUDA_ARCH" and backend != "gpu":
+        pytest.skip("only the GPU reads it")
+    with monkeypatch.context() as patch:
+        patch.setenv(variable, value)
+        status, _, error = command("doctor")
+    assert status == 1 and variable in error and value in error and error.count("Fix:") == 1
+
+
+@pytest.mark.parametrize(
+    ("error", "status", "said"),
+    [
+        (KeyboardInterrupt(), 130, ""),
+        (OSError(28, "No space left on device"), 1, "No space left"),
+        (RuntimeError("cudaMallocAsync(&data, size, stream) failed: out of memory"), 1, "smaller model"),
+        (ModuleNotFoundError("No module named 'mlx_lm'", name="mlx_lm"), 1, "with the extra"),
+    ],
+)
+def test_mishaps_end_in_a_message(command, monkeypatch, error, status, said):
+    monkeypatch.setattr("backend_cuda.cli.doctor.run", mock.Mock(side_effect=error))
+    found, _, message = command("doctor")
+    assert found == status and said in message
+
+
+def test_a_bug_keeps_its_traceback(command, monkeypatch):
+    monkeypatch.setattr("backend_cuda.cli.doctor.run", lambda args: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        command("doctor")
+
+
+def test_a_reader_that_leaves_early_ends_the_command_quietly():
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "wb") as pipe:
+        command = [sys.executable, "-m", "backend_cuda.cli", "doctor"]
+        process = subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE, env=environment())
+    assert (process.returncode, process.stderr) == (141, b"")
 
 
 def test_doctor_describes_a_sound_installation(backend, command):

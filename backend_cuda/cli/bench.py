@@ -6,11 +6,13 @@ import os
 import subprocess
 import sys
 import tempfile
+from contextlib import nullcontext
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from backend_cuda.cli import CommandError, demo, select_backend
+from backend_cuda.cli import CommandError, checks, demo, select_backend
+from backend_cuda.cli.errors import blaming
 from backend_cuda.runtime.backend import VARIABLE
 from backend_cuda.synthetic.configs import CONFIGS, HEADLINE
 
@@ -22,8 +24,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("models", nargs="*", metavar="MODEL", default=HEADLINE, help=MODEL_HELP)
     parser.add_argument("--full", action="store_true", help="add long contexts, top-p, a batch of 8 and LoRA")
     parser.add_argument("--no-stock", action="store_true", help="skip stock MLX, which compiles for minutes")
-    parser.add_argument("--json", type=Path, help="write the figures to this file")
-    parser.add_argument("--chart", type=Path, help="draw them in this PNG or SVG file (needs matplotlib)")
+    parser.add_argument("--json", type=checks.output, help="write the figures to this file")
+    parser.add_argument("--chart", type=checks.output, help="draw them in this PNG or SVG file (needs matplotlib)")
 
 
 def load(name: str) -> Any:
@@ -37,8 +39,8 @@ def load(name: str) -> Any:
 
 
 def run(args: argparse.Namespace) -> None:
-    if args.chart and not find_spec("matplotlib"):
-        raise CommandError("--chart needs matplotlib: pip install matplotlib")
+    if args.chart:
+        _check_chart(args.chart)
     backend = select_backend()
 
     import mlx.core as mx
@@ -51,9 +53,10 @@ def run(args: argparse.Namespace) -> None:
     for name in args.models:
         figures = results[backend][name] = {}
         print(f"{name:16}", end="", flush=True)
-        for label, value in timing.measure(load(name), args.full):
-            figures[label] = value
-            print(f"  {label} {value:,.{2 if value < 10 else 0}f}", end="", flush=True)
+        with nullcontext() if name in CONFIGS else blaming(f"run the model {name!r}"):
+            for label, value in timing.measure(load(name), args.full):
+                figures[label] = value
+                print(f"  {label} {value:,.{2 if value < 10 else 0}f}", end="", flush=True)
         print()
         mx.clear_cache()
     if backend != "mlx" and not args.no_stock:
@@ -62,6 +65,15 @@ def run(args: argparse.Namespace) -> None:
         args.json.write_text(json.dumps({"card": card, "mlx": mx.__version__, "backends": results}, indent=1))
     if args.chart:
         draw(results, card, args.chart)
+
+
+def _check_chart(path: Path) -> None:
+    if not find_spec("matplotlib"):
+        raise CommandError("--chart needs matplotlib: pip install matplotlib")
+    from matplotlib.backend_bases import FigureCanvasBase
+
+    if path.suffix and path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
+        raise CommandError(f"--chart cannot draw a {path.suffix} file. End its name with .png or .svg.")
 
 
 def _stock(names: list[str]) -> Figures:

@@ -2,14 +2,14 @@
 
 import argparse
 
-from backend_cuda.cli import CommandError
+from backend_cuda.cli import CommandError, checks
 from backend_cuda.synthetic.edge0 import SIZES, write_checkpoint
 from backend_cuda.synthetic.edge0_tiers import TIERS
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("tier", choices=TIERS)
-    parser.add_argument("folder", help="a new or empty folder")
+    parser.add_argument("folder", type=checks.path, help="a new or empty folder")
     parser.add_argument("--size", choices=SIZES, default="small", help="full is 4.5 or 20 GB (default: %(default)s)")
     parser.add_argument("--seed", type=int, default=0)
 

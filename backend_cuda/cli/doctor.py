@@ -27,6 +27,10 @@ def run(args: argparse.Namespace) -> None:
 
     import mlx.core as mx
 
+    from backend_cuda.experts import budget
+    from backend_cuda.runtime import device
+
+    budget.cap(budget.GPU_CAP), budget.cap(budget.HOST_CAP), device.target()  # Each refuses a bad variable.
     if backend == "cuda":
         info = mx.device_info()
         _show("gpu", f"{info['device_name']}, {info['architecture']}, {info['total_memory'] / 2**30:.1f} GiB")
@@ -43,7 +47,7 @@ def run(args: argparse.Namespace) -> None:
     _show("self-test", f"passed through {', '.join(ran)}, with a relative error of {error:.1e}")
 
 
-_REINSTALL = "install into a new virtual environment, with one of the extras cuda12 and cuda13."
+_REINSTALL = "install into a new virtual environment, with one of the extras cuda13 and cuda12."
 
 
 def _show(name: str, text: str) -> None:

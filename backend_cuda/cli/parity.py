@@ -7,20 +7,25 @@ from importlib import metadata, util
 from pathlib import Path
 
 import backend_cuda
-from backend_cuda.cli import CommandError, select_backend
+from backend_cuda.cli import CommandError, checks, select_backend
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(required=True, metavar="ACTION")
     record = actions.add_parser("record", help="write stock MLX's inputs and outputs to a new file")
-    record.add_argument("file", type=_path)
-    record.add_argument("--model", type=_path, metavar="DIR", help="also record this mlx-lm checkpoint's logits")
+    record.add_argument("file", type=checks.output)
+    record.add_argument("--model", type=checks.path, metavar="DIR", help="also record this mlx-lm checkpoint's logits")
     record.add_argument("--cpu", action="store_true", help="record MLX's CPU kernels even where there is a GPU")
     record.set_defaults(action=_record)
     check = actions.add_parser("check", help="replay a recording on this backend")
-    check.add_argument("file", type=_path, nargs="?", help="default: the recording from MLX on a CPU that is shipped")
     check.add_argument(
-        "--model", type=_path, metavar="DIR", help="the recorded checkpoint (default: its namesake beside the file)"
+        "file", type=checks.path, nargs="?", help="default: the recording from MLX on a CPU that is shipped"
+    )
+    check.add_argument(
+        "--model",
+        type=checks.path,
+        metavar="DIR",
+        help="the recorded checkpoint (default: its namesake beside the file)",
     )
     check.add_argument("--only", default="", metavar="TEXT", help="replay only the cases whose name contains TEXT")
     check.set_defaults(action=_check)
@@ -33,19 +38,13 @@ def run(args: argparse.Namespace) -> None:
         raise CommandError("parity needs MLX and mlx-lm. Fix: install edge0-cuda with the extra cuda12, cuda13 or cpu.")
     try:
         args.action(args)
-    except (ParityError, OSError) as error:
+    except ParityError as error:
         raise CommandError(error) from error
-
-
-def _path(text: str) -> Path:
-    return Path(text).expanduser()
 
 
 def _record(args: argparse.Namespace) -> None:
     if args.file.exists():
         raise CommandError(f"{args.file} exists. Remove it, or choose another name.")
-    if not args.file.parent.is_dir():
-        raise CommandError(f"there is no folder {args.file.parent}")
     backend_cuda.deactivate()
     os.environ.setdefault("MLX_ENABLE_TF32", "0")  # Some GPUs otherwise keep 10 bits of each float32 operand.
 
@@ -61,7 +60,7 @@ def _record(args: argparse.Namespace) -> None:
     for case in wanted:
         try:
             recorded.append(compare.record(case, args.model, sum_in_float32=on_cpu))
-        except (RuntimeError, ValueError, IndexError) as error:
+        except (RuntimeError, ValueError, IndexError, TypeError) as error:
             print(f"left out {case.name}, which this MLX cannot run: {error}")
     origin = {
         "device": "cpu" if on_cpu else "metal" if mx.metal.is_available() else "cuda",

@@ -3,11 +3,11 @@
 import argparse
 from dataclasses import replace
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 import backend_cuda
-from backend_cuda.cli import CommandError, demo, select_backend
+from backend_cuda.cli import CommandError, checks, demo, select_backend
+from backend_cuda.cli.errors import blaming
 from backend_cuda.runtime import cache
 
 _CHUNK = 2048
@@ -49,10 +49,8 @@ def _engine(folder: str) -> Any:
         raise CommandError("--edge0 needs Edge0's package. See docs/edge0.md")
     from edge0 import AutoEngine
 
-    try:
-        return AutoEngine.from_pretrained(str(Path(folder).expanduser().resolve(strict=True)))
-    except (OSError, KeyError, ValueError) as error:
-        raise CommandError(f"cannot load the model {folder!r}: {error}") from error
+    with blaming(f"load the model {folder!r}", OSError):
+        return AutoEngine.from_pretrained(str(checks.path(folder).resolve(strict=True)))
 
 
 def _doublings(context: int) -> list[int]:

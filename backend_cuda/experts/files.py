@@ -18,8 +18,11 @@ class CheckpointError(OSError):
 def missing_shards(folder: Path) -> list[str]:
     """Name the absent files of a model's index. A converted model may keep an index that names none of its own."""
     index = folder / "model.safetensors.index.json"
-    shards = set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() else set()
-    absent = sorted(name for name in shards if not (folder / name).exists())
+    try:
+        shards = set(json.loads(index.read_bytes())["weight_map"].values())
+        absent = sorted(name for name in shards if not (folder / name).exists())
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):  # mlx-lm needs no index.
+        return []
     return absent if len(absent) < len(shards) else []
 
 

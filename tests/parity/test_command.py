@@ -150,3 +150,5 @@ def test_a_user_s_checkpoint(tmp_path, parity, few_cases, monkeypatch):
     assert parity("check", path, "--model", moved)[0] == 0
     other = write_tiny_checkpoint(tmp_path / "other", bits=8)
     assert "is not the checkpoint that was recorded" in parity("check", path, "--model", other)[1]
+    (other / "config.json").write_text("null")
+    assert f"cannot run the model '{other}'" in parity("record", tmp_path / "new", "--model", other)[1]
