@@ -1,6 +1,8 @@
 """Forks, threads, sudden exits, lack of memory and bad numbers. What could crash runs in a process of its own."""
 
+import ctypes
 import re
+import sys
 from textwrap import dedent
 from unittest import mock
 
@@ -12,6 +14,7 @@ from oracle import exact
 from processes import TESTS, python
 
 import backend_cuda
+from backend_cuda.runtime import last_error
 from backend_cuda.step import compiled
 
 GENERATING = """
@@ -142,6 +145,13 @@ def test_generation_survives_running_out_of_memory_at_any_point(script, cached):
         print(failures)
         """
     assert int(script(source)) > 10
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads an ELF file")
+def test_functions_are_found_in_mlx_s_library():
+    name = "_ZNK3mlx4core5array9is_tracerEv"
+    assert last_error.address_in_mlx(name) == ctypes.cast(ctypes.CDLL(mx.__file__)[name], ctypes.c_void_p).value
+    assert bool(last_error.address_in_mlx("cudaGetLastError")) == mx.cuda.is_available()
 
 
 def test_a_step_that_runs_out_of_memory_can_be_repeated(backend):

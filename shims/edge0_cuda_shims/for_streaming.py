@@ -125,6 +125,12 @@ def _save_folder(original: Function) -> Function:
     return save
 
 
+def _surviving_lack_of_memory(original: Function) -> Function:
+    from backend_cuda.runtime.last_error import clearing
+
+    return clearing(original)
+
+
 _SUFFIXES = {
     "save": ".npy",
     "savez": ".npz",
@@ -138,5 +144,9 @@ PATCHES = [
     *(Patch("mlx.core", name, partial(_save_file, suffix)) for name, suffix in _SUFFIXES.items()),
     *(Patch("mlx_lm.utils", name, _save_folder) for name in ("save_model", "save")),
     Patch("mlx.core", "eval", replacement("backend_cuda.experts.streamed:eval")),
+    *(
+        Patch("mlx.core", name, _surviving_lack_of_memory)
+        for name in ("eval", "async_eval", "array.item", "array.tolist")
+    ),
     Patch("mlx_lm.utils", "load_model", _load_model),
 ]
