@@ -1,5 +1,6 @@
 """What the repairs share."""
 
+import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import mlx.core as mx
 
 from backend_cuda.repairs import stock
-from backend_cuda.runtime import device
+from backend_cuda.runtime import backend
 from backend_cuda.runtime.device import Stream
 from backend_cuda.runtime.launch import fixed_shapes
 from backend_cuda.step.placeholders import is_recording
@@ -19,13 +20,16 @@ MOST_BLOCKS = 65_535
 MOST_AXES = 10
 """That MLX's CUDA kernels can index."""
 
+_BACKEND, _DEVICE = "cuda", mx.gpu
+
 shape_of = mx.array.shape.__get__  # While a step is traced, these attributes may refuse.
 size_of = mx.array.size.__get__
 
 
 def reaches_cuda(stream: Stream) -> bool:
     """Say whether a call will run MLX's own CUDA kernels. One that the step compiler traces will not."""
-    return device.target(stream) is not None and not is_recording()
+    device = mx.default_device() if stream is None else getattr(stream, "device", stream)
+    return backend.active == _BACKEND and getattr(device, "type", device) == _DEVICE and not is_recording()
 
 
 def rerouting(stream: Stream) -> AbstractContextManager[Any]:
@@ -39,3 +43,31 @@ def in_pieces(op: Op, most: int, *arrays: mx.array) -> mx.array:
     if not (cuts := list(range(most, len(arrays[0]), most))):
         return op(*arrays)
     return mx.concatenate([op(*each) for each in zip(*(stock.split(x, cuts) for x in arrays), strict=True)])
+
+
+def fresh(x: mx.array) -> mx.array:
+    """Return a copy at the start of its own buffer. ``mx.contiguous`` keeps a view that fills most of its buffer."""
+    return mx.concatenate([x, mx.zeros((0, *x.shape[1:]), x.dtype)])
+
+
+def unfused(op: Op, x: mx.array) -> mx.array:
+    """Apply an op of ``mx.fast`` as MLX spells it in plain ops, which it does under ``mx.vmap``."""
+    return mx.vmap(op)(mx.expand_dims(x, 0)).squeeze(0)
+
+
+class Notes:
+    """Numbers noted on recent arrays, which take no attributes. This keeps none of them alive."""
+
+    _MOST = 4096
+
+    def __init__(self) -> None:
+        self._notes: dict[int, tuple[weakref.ref[mx.array], int]] = {}
+
+    def put(self, array: mx.array, number: int) -> None:
+        if len(self._notes) >= self._MOST:
+            self._notes = {key: note for key, note in self._notes.copy().items() if note[0]() is not None}
+        self._notes[id(array)] = weakref.ref(array), number
+
+    def get(self, array: mx.array, default: int = 0) -> int:
+        note = self._notes.get(id(array))
+        return note[1] if note and note[0]() is array else default

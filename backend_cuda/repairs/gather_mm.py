@@ -1,17 +1,22 @@
 """``mx.gather_mm``, which has three kernels on CUDA.
 
-The one for single rows against transposed matrices is sound. The other two assume that matrices follow each other with
-no gap, and count in 32 bits. Of those, the general one fails in float32, and the one for sorted rows takes at most
-1,024 matrices and no broadcast rows.
+The one for single rows against transposed matrices is sound. The general one takes most of a minute to compile, or
+fails to, and is avoided. The one for sorted rows assumes that matrices follow each other with no gap, takes at most
+1,024 of them and no broadcast rows, and counts bytes in 32 bits.
 """
 
+from collections.abc import Sequence
+from functools import cache, partial
 from math import prod
+from typing import Any
 
 import mlx.core as mx
 
+from backend_cuda.ops.autodiff import differentiable, or_zeros
 from backend_cuda.repairs import stock, transposes
-from backend_cuda.repairs.common import MOST_BLOCKS, Op, in_pieces, reaches_cuda, rerouting
+from backend_cuda.repairs.common import Op, in_pieces, reaches_cuda, rerouting
 from backend_cuda.runtime.device import Stream
+from backend_cuda.runtime.exporting import exporting
 from backend_cuda.runtime.tracing import transforming
 
 _MOST_MATRICES, _MOST_BYTES = 1024, 2**31 - 1
@@ -31,55 +36,69 @@ def gather_mm(original: Op) -> Op:
         out = original(a, b, lhs_indices, rhs_indices, sorted_indices=sorted_indices, stream=stream)
         if (lhs_indices is None and rhs_indices is None) or not (reaches_cuda(stream) and out.size and a.size):
             return out
-        is_sorted, is_swapped = sorted_indices and lhs_indices is None, transposes.is_swapped(b)
-        is_vector = (a.ndim == 1 or a.shape[-2] == 1) and not is_sorted and not transforming()
-        if is_vector and is_swapped:
-            return out
+        is_sorted, is_swapped = sorted_indices and lhs_indices is None, transposes.swapped.get(b)
+        if exporting() or (is_swapped and not is_sorted and a.shape[-2:-1] == (1,) and not transforming()):
+            return out  # A function is repaired when it is imported.
         with rerouting(stream):
-            a, b = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
-            lhs, rhs = mx.broadcast_arrays(_indices(lhs_indices, a), _indices(rhs_indices, b))
-            in_order = lhs_indices is None and lhs.size == prod(a.shape[:-2])
-            is_sorted = is_sorted and rhs.size == _indices(rhs_indices, b).size
             is_swapped = is_swapped or b.size < transposes.LARGE  # A wrong guess costs a copy.
-            a, b = _stack(a.astype(out.dtype), False), _stack(b.astype(out.dtype), is_swapped)
-            lhs, rhs = lhs.flatten(), rhs.flatten()
-            fits = len(rhs) <= MOST_BLOCKS and max(a.nbytes, b.nbytes, out.nbytes) <= _MOST_BYTES
-            if (is_vector and is_swapped) or (fits and out.itemsize == 2 and not is_sorted):
-                return original(a, b, lhs, rhs).reshape(out.shape)
-            return _row_by_row(original, a if in_order else a[lhs], b, rhs, is_sorted).reshape(out.shape)
+            a, b = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
+            a, b = _dense(a.astype(out.dtype)), b.astype(out.dtype)
+            b = _dense(b.swapaxes(-1, -2)).swapaxes(-1, -2) if is_swapped else _dense(b)
+            operands = a, b, lhs_indices, rhs_indices
+            if is_sorted or not is_swapped or a.shape[-2] > 1 or b.ndim > 3 or 1 in b.shape[-2:]:
+                return _grouped(original, is_sorted, *operands).reshape(out.shape)
+            return (_with_grouped_gradient(original) if transforming() else original)(*operands).reshape(out.shape)
 
     return gather_mm
+
+
+def _dense(x: mx.array) -> mx.array:
+    """Return matrices with no gaps. Flattening copies only if there were some, and so does its gradient."""
+    return x.flatten(0, -1 if x.size <= _MOST_BYTES else -2).reshape(x.shape)
+
+
+@cache
+def _with_grouped_gradient(original: Op) -> Op:
+    def vjp(operands: Sequence[Any], cotangent: mx.array) -> list[mx.array]:
+        return mx.vjp(lambda a, b: _grouped(original, False, a, b, *operands[2:]), operands[:2], [cotangent])[1]
+
+    def jvp(operands: Sequence[Any], tangents: Sequence[Any]) -> mx.array:
+        (a, b, *indices), (da, db) = operands, map(or_zeros, tangents[:2], operands)
+        return mx.gather_mm(da, b, *indices) + mx.gather_mm(a, db, *indices)
+
+    return differentiable(original, vjp, jvp)
 
 
 def _indices(given: mx.array | None, x: mx.array) -> mx.array:
     return mx.arange(prod(x.shape[:-2])).reshape(x.shape[:-2]) if given is None else mx.stop_gradient(given)
 
 
-def _stack(x: mx.array, is_swapped: bool) -> mx.array:
-    """Return matrices with no gap between them. Merging their rows copies only if there was one."""
-    if is_swapped:
-        return stock.transpose(_stack(mx.swapaxes(x, -1, -2), False), (0, 2, 1))
-    return x.flatten(0, -2).reshape(-1, *x.shape[-2:])
-
-
-def _row_by_row(original: Op, a: mx.array, b: mx.array, indices: mx.array, is_sorted: bool) -> mx.array:
+def _grouped(
+    original: Op, is_sorted: bool, a: mx.array, b: mx.array, lhs_indices: mx.array | None, rhs_indices: mx.array | None
+) -> mx.array:
     """Multiply with the kernel for sorted rows, which its gradient also uses."""
-    (_, height, depth), width = a.shape, b.shape[2]
-    rows, indices = a.reshape(-1, 1, depth), indices if height == 1 else mx.repeat(indices, height)
-    step = min(_MOST_MATRICES, _MOST_BYTES // (depth * width * b.itemsize) + 1)
+    given, (height, depth) = _indices(rhs_indices, b), a.shape[-2:]
+    lhs, rhs = mx.broadcast_arrays(_indices(lhs_indices, a), given)
+    rows, b = a.reshape(-1, 1, depth), b.reshape(-1, *b.shape[-2:])
+    chosen, matrices = lhs.flatten(), rhs.flatten()
+    if height > 1:
+        chosen, matrices = (chosen[:, None] * height + mx.arange(height)).flatten(), mx.repeat(matrices, height)
+    multiply = partial(in_pieces, partial(_sorted, original, b), _MOST_BYTES // (max(b.shape[1:]) * b.itemsize))
+    if is_sorted and rhs.size == given.size:
+        products = multiply(rows if len(rows) == len(chosen) else rows[chosen], matrices)
+    else:
+        order = mx.argsort(matrices)
+        products = multiply(rows[chosen[order]], matrices[order])[mx.argsort(order)]
+    return _dense(products).reshape(*rhs.shape, height, -1)
 
-    def multiply(rows: mx.array, indices: mx.array) -> mx.array:
-        if len(b) <= step:
-            return original(rows, b, None, indices, sorted_indices=True)
-        out, indices = mx.array(0, b.dtype), indices.astype(mx.int32)
-        for i, matrices in enumerate(stock.split(b, list(range(step, len(b), step)))):
-            own = indices - i * step
-            products = original(rows, matrices, None, mx.clip(own, 0, len(matrices) - 1), sorted_indices=True)
-            out = mx.where(own.reshape(-1, 1, 1) >= 0, products, out)
-        return out
 
-    most = _MOST_BYTES // (max(depth, width) * b.itemsize)
-    if is_sorted:
-        return in_pieces(multiply, most, rows, indices)
-    order = mx.argsort(indices)
-    return in_pieces(multiply, most, rows[order], indices[order])[mx.argsort(order)]
+def _sorted(original: Op, b: mx.array, rows: mx.array, indices: mx.array) -> mx.array:
+    step = min(_MOST_MATRICES, _MOST_BYTES // (b.nbytes // len(b)) + 1)
+    if len(b) <= step:
+        return original(rows, b, None, indices, sorted_indices=True)
+    out, indices = mx.array(0, b.dtype), indices.astype(mx.int32)
+    for i, matrices in enumerate(stock.split(b, list(range(step, len(b), step)))):
+        own = indices - i * step
+        products = original(rows, matrices, None, mx.clip(own, 0, len(matrices) - 1), sorted_indices=True)
+        out = mx.where(own.reshape(-1, 1, 1) >= 0, _dense(products), out)
+    return out

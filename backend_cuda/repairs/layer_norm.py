@@ -2,7 +2,7 @@
 
 import mlx.core as mx
 
-from backend_cuda.repairs.common import Op, reaches_cuda, rerouting, shape_of
+from backend_cuda.repairs.common import Op, reaches_cuda, rerouting, shape_of, unfused
 from backend_cuda.runtime.device import Stream
 from backend_cuda.runtime.tracing import transforming
 
@@ -17,10 +17,6 @@ def layer_norm(original: Op) -> Op:
         if not (shape_of(out)[-1] * out.itemsize % _VECTOR_BYTES and transforming() and reaches_cuda(stream)):
             return out
         with rerouting(stream):
-            wide = x.astype(mx.float32)
-            centered = wide - wide.mean(-1, keepdims=True)
-            y = (centered * mx.rsqrt(centered.square().mean(-1, keepdims=True) + eps)).astype(out.dtype)
-            y = y if weight is None else y * weight
-            return y if bias is None else y + bias.astype(out.dtype)
+            return unfused(lambda rows: original(rows, weight, bias, eps), x)
 
     return layer_norm

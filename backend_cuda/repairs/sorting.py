@@ -1,4 +1,4 @@
-"""Sorts of more rows than a CUDA grid holds, or over too many axes."""
+"""Sorts of more rows than a CUDA grid holds, over too many axes, or of rows that lie in another order."""
 
 from functools import partial
 from typing import Any
@@ -16,6 +16,7 @@ from backend_cuda.repairs.common import (
     size_of,
 )
 from backend_cuda.runtime.device import Stream
+from backend_cuda.runtime.exporting import exporting
 
 
 def sort(original: Op) -> Op:
@@ -46,7 +47,7 @@ def topk(original: Op) -> Op:
 def median(original: Op) -> Op:
     def median(a: mx.array, /, axis: Any = None, keepdims: bool = False, *, stream: Stream = None) -> mx.array:
         out = original(a, axis, keepdims, stream=stream)
-        if axis is None or not (_exceeds(a, size_of(out)) and reaches_cuda(stream)):
+        if axis is None or not (size_of(out) > 1 and reaches_cuda(stream)):
             return out
         axes = sorted(each % a.ndim for each in ([axis] if isinstance(axis, int) else axis))
         with rerouting(stream):
@@ -56,14 +57,16 @@ def median(original: Op) -> Op:
     return median
 
 
-def _exceeds(a: mx.array, rows: int) -> bool:
-    return rows > MOST_BLOCKS or a.ndim > MOST_AXES
-
-
 def _along(op: Op, a: mx.array, axis: int | None, stream: Stream, *arguments: int) -> mx.array:
     out = op(a, *arguments, axis, stream=stream)
-    if axis is None or size_of(out) < 2 or not (_exceeds(a, size_of(a) // shape_of(a)[axis]) and reaches_cuda(stream)):
+    if axis is None or size_of(out) < 2:
         return out
+    shape = shape_of(a)
+    fits = size_of(a) <= MOST_BLOCKS * shape[axis] and len(shape) <= MOST_AXES
+    if (fits and len(shape) - shape.count(1) < 3) or not reaches_cuda(stream):
+        return out
+    if fits:  # MLX takes the rows in the order of memory, but writes them in the order of the axes.
+        return out if exporting() else op(mx.contiguous(a, stream=stream), *arguments, axis, stream=stream)
     with rerouting(stream):
         x = mx.moveaxis(a, axis, -1)
         rows = in_pieces(lambda piece: op(piece, *arguments), MOST_BLOCKS, x.reshape(-1, x.shape[-1]))

@@ -15,16 +15,17 @@ from typing import Any
 import mlx.core as mx
 
 from backend_cuda.repairs import stock
-from backend_cuda.repairs.common import MOST_AXES, MOST_BLOCKS, Op, reaches_cuda, rerouting, shape_of, size_of
+from backend_cuda.repairs.common import MOST_AXES, MOST_BLOCKS, Notes, Op, reaches_cuda, rerouting, shape_of, size_of
 from backend_cuda.runtime.tracing import native, transforming
 
 LARGE = 1 << 20
 _AXES_A_PASS = 3
 """Moving these leaves few enough runs of adjacent axes for one copy."""
 
-_views: dict[int, tuple[mx.array, mx.array]] = {}
+views: dict[int, tuple[mx.array, mx.array]] = {}
 """By a copy's id, its value when it was made, and the view that it stands for."""
-_swapped: weakref.WeakValueDictionary[int, mx.array] = weakref.WeakValueDictionary()
+swapped = Notes()
+"""1 for a large stack of matrices that likely lie column by column."""
 
 
 def transposing(original: Op) -> Op:
@@ -35,8 +36,10 @@ def transposing(original: Op) -> Op:
         if size_of(out) < LARGE and out.ndim <= MOST_AXES:
             return out
         before, after, stream = shape_of(a), shape_of(out), kwargs.get("stream")
-        if after == (before[0], *before[:0:-1]) and len(after) == 3 and id(a) not in _swapped:
-            _swapped[id(out)] = out
+        if len(after) == 2 and max(after) < LARGE:
+            return out
+        if len(after) == 3 and after == (before[0], before[2], before[1]) and not swapped.get(a):
+            swapped.put(out, 1)
         if not (_may_fail(before, after, out.itemsize) and reaches_cuda(stream)):
             return out
         order = original(mx.zeros(tuple(range(a.ndim))), *args, **kwargs).shape
@@ -46,8 +49,8 @@ def transposing(original: Op) -> Op:
         with rerouting(stream):
             moved = _moved(a, order)
         if is_long:
-            _views[id(moved)] = copy(moved), out
-            weakref.finalize(moved, _views.pop, id(moved))
+            views[id(moved)] = copy(moved), out
+            weakref.finalize(moved, views.pop, id(moved))
         return moved
 
     return transposed
@@ -58,24 +61,10 @@ def attribute(original: Any) -> property:
     return property(transposing(original.fget), doc=original.__doc__)
 
 
-def product(original: Op) -> Op:
-    """Have a product read the view, so that its copy is never evaluated."""
-
-    def multiplied(*args: Any, **kwargs: Any) -> mx.array:
-        return original(*map(_view, args), **kwargs) if _views else original(*args, **kwargs)
-
-    return multiplied
-
-
-def is_swapped(stack: mx.array) -> bool:
-    """Guess whether a large stack of matrices lies column by column."""
-    return id(stack) in _swapped
-
-
-def _view(x: Any) -> Any:
-    """An array that has been assigned to since holds another node."""
-    made, view = _views.get(id(x), (None, x))
-    return view if made is not None and _node(made) == _node(x) else x
+def view(x: Any) -> Any:
+    """Return the view that ``x`` is a copy of, or else ``x``. After an assignment, it holds another node."""
+    made, source = views.get(id(x), (None, x))
+    return source if made is not None and _node(made) == _node(x) else x
 
 
 def _node(x: mx.array) -> int | None:

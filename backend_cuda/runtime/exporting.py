@@ -36,6 +36,9 @@ def with_stock_ops(fun: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _diverted(function: Replacement) -> Callable[..., Any]:
+    if function.__module__.startswith("backend_cuda.repairs."):  # These are made of MLX's own ops.
+        return function.__wrapped__
+
     def call(*args: Any, **kwargs: Any) -> Any:
         # What takes no array is no op, and may return something that outlives the export, as mx.compile does.
         is_op = any(isinstance(each, mx.array) for each in (*args, *kwargs.values()))

@@ -12,13 +12,20 @@ def _repaired(repair: str, names: str, optional: bool = False) -> list[Patch]:
 
 
 PATCHES = [
-    *_repaired("alignment:getitem", "array.__getitem__"),
-    *_repaired("alignment:split", "split array.split"),
-    *_repaired("alignment:as_strided", "as_strided"),
     *_repaired("attention:attention", "fast.scaled_dot_product_attention"),
+    *_repaired("convolution:forward", "conv1d conv2d conv3d"),
+    *_repaired("convolution:transposed", "conv_transpose1d conv_transpose2d conv_transpose3d"),
+    *_repaired("convolution:general", "conv_general"),
     *_repaired("gather_mm:gather_mm", "gather_mm"),
     *_repaired("hadamard:hadamard_transform", "hadamard_transform"),
     *_repaired("layer_norm:layer_norm", "fast.layer_norm"),
+    *_repaired("offsets:getitem", "array.__getitem__"),
+    *_repaired("offsets:split", "split array.split"),
+    *_repaired("offsets:flip", "flip"),
+    *_repaired("offsets:as_strided", "as_strided"),
+    *_repaired("products:matmul", "matmul array.__matmul__"),
+    *_repaired("products:addmm", "addmm"),
+    *_repaired("rope:rope", "fast.rope"),
     *_repaired("sorting:sort", "sort argsort"),
     *_repaired("sorting:partition", "partition argpartition"),
     *_repaired("sorting:topk", "topk"),
@@ -27,5 +34,4 @@ PATCHES = [
     *_repaired("transposes:transposing", "array.transpose array.swapaxes array.moveaxis"),
     *_repaired("transposes:attribute", "array.T"),
     *_repaired("transposes:attribute", "array.mT", optional=True),
-    *_repaired("transposes:product", "matmul addmm array.__matmul__"),
 ]

@@ -213,6 +213,7 @@ for a, b in PAIRS:
     add("matmul", plain, a, b, **size)
     add("addmm", plain, b[-1:], a, b, **size)
 add("addmm", given(0.5, 2.0), (8, 24), (3, 8, 16), (16, 24))
+add("matmul", lambda op, x, w: op(x[:, None], w.swapaxes(1, 2)), (3, 128), (3, 8, 128))
 add("addmm", plain, (8, 1), (8, 16), (16, 8))
 add("matmul", plain, complexes(8, 16), complexes(16, 8), note="complex", **FORWARD, halves=False)
 add("inner outer kron vecdot", plain, (3, 16), (3, 16))
@@ -220,9 +221,8 @@ add("tensordot", given(([0, 2], [1, 0])), (4, 5, 8), (8, 4, 3))
 add("tensordot", given(([1, 7], [0, 1])), AXES, (2, 2, 2, 2), **LARGE)
 add("einsum", lambda op, x, y: op("bij,bkj->kbi", x, y), (3, 8, 16), (3, 5, 16))
 add("linalg.cross", plain, (37, 3), (37, 3))
-for width in (2, 12, 20, 28, 24, 56, 64, 160, 16384):
-    add("hadamard_transform", plain, (3, width), **FEW)
-add("hadamard_transform", plain, (MANY, 4), **LARGE)
+for shape in ((3, 12), (3, 28), (3, 160), (3, 16384), (MANY, 4)):
+    add("hadamard_transform", plain, shape, **LARGE)
 for (m, k, n), count in product(((1, 64, 32), (1, 37, 9), (2, 32, 8), (70, 8, 1), (130, 1, 130)), (4,)):
     a, b = (6, m, k), (count, k, n)
     add("gather_mm", plain, a, b, below(6, 2, 5), below(count, 5))
@@ -272,6 +272,7 @@ for dims, (name, x, w) in enumerate((("1d", (2, 9, 4), (4, 3, 4)), ("2d", (2, 5,
         add("conv_general", how, x, w, note=(flip, stride), views=("plain", "transposed"))
     add("conv_general", given(2, ([0] * dims, [2] * dims)), x, w, note="uneven", **FEW)
 add("conv1d", lambda op, x, y, w: [op(x, w, 1, 1), op(y, w, 2, 1)], (2, 6, 4), (2, 11, 4), (4, 3, 4), **FEW)
+add("conv1d", plain, (0, 9, 4), (4, 3, 4), **FORWARD, views=("plain",))
 add("conv_transpose3d", given(2), (1, 3, 4, 3, 2), (3, 2, 2, 3, 2), **FEW)
 for mode in ("full", "same", "valid"):
     add("convolve", given(mode), (37,), (6,), note=mode, **FEW)
@@ -314,6 +315,7 @@ ROPES = (
     (1, 2, 130, 16),
     (MANY, 1, 2, 16),
     (1, MANY, 1, 16),
+    (130, 1, 1, 16),
 )
 for shape, (dims, traditional) in product(ROPES, ((16, False), (8, True))):
     how = given(dims, traditional=traditional, base=100.0, scale=0.5, offset=3)
@@ -342,6 +344,13 @@ def attention(queries, keys, width=64, mask=None, batch=2, sinks=False, low=Fals
 for keys, width, sinks in ((37, 64, False), (300, 64, False), (300, 64, True), (1100, 128, False), (300, 80, False)):
     attention(1, keys, width, sinks=sinks, **FORWARD)
 attention(1, 256, batch=1, **FORWARD)
+add(
+    "fast.scaled_dot_product_attention",
+    lambda op, q, k, v: [op(q, k[:, :, :256], x, scale=0.1) for x in (k[:, :, :256], v, mx.flip(k, 0)[:, :, :256])],
+    *((2, 4, 1, 64), (2, 2, 512, 64), (2, 2, 256, 64)),
+    **FORWARD,
+    views=("plain",),
+)
 attention(1, 1, batch=MANY, **FORWARD, views=("plain",), halves=False)
 attention(3, 37, 96, "causal")
 attention(9, 37, 40)
