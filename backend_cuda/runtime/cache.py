@@ -22,7 +22,9 @@ def root() -> Path:
         return folder.expanduser()
     except RuntimeError:
         cause = f"the kernel cache is {folder}, but {folder.parts[0]} is no home folder"
-        raise backend.BackendError(backend.active or "cuda", cause, "set EDGE0_CACHE_DIR to a full path") from None
+        raise backend.BackendError(
+            backend.active or os.environ.get(backend.VARIABLE, "cuda"), cause, "set EDGE0_CACHE_DIR to a full path"
+        ) from None
 
 
 def private_folder(name: str) -> Path | None:

@@ -9,6 +9,8 @@ import pytest
 from oracle import DTYPES, E2M1, E4M3, FORMATS, exact, rounded
 from safetensors.numpy import load_file
 
+from backend_cuda.runtime import versions
+
 FOLDER = Path(os.environ.get("EDGE0_METAL_FIXTURES") or Path(__file__).parents[3] / "shared/metal")
 PARTS = ("wq", "scales", "biases")
 
@@ -56,6 +58,7 @@ def as_metal_packs(w, mode, group, bits):
     w = w.astype(np.float32).reshape(-1, group)
     if mode == "affine":
         top, low, high = np.float32(2**bits - 1), w.min(1, keepdims=True), w.max(1, keepdims=True)
+        high = high.clip(0) if versions.numbers(mx.__version__) < (0, 32, 5) else high  # As those do on Metal.
         edge = np.where(abs(low) > high, low, high)
         scale = np.maximum((high - low) / top, np.float32(1e-7)) * np.where(abs(low) > high, 1, -1).astype(np.float32)
         steps = _round_away(edge / scale)
