@@ -3,6 +3,7 @@
 import ctypes
 import re
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from textwrap import dedent
 from unittest import mock
 
@@ -81,6 +82,13 @@ def test_threads_generate_with_one_model(script):
         assert backend_cuda.stats()["step"]["replays"] > 150
         os._exit(0)  # Stock MLX 0.32 can abort if Python exits just after threads that used mx.compile.
         """)
+
+
+@pytest.mark.gpu
+def test_short_programs_exit_cleanly():
+    source = "import mlx.core as mx; print((mx.arange(3) * 2).tolist())"
+    with ThreadPoolExecutor(4) as pool:
+        assert set(pool.map(lambda _: python(source, EDGE0_BACKEND="cuda").stdout, range(8))) == {"[0, 2, 4]\n"}
 
 
 def test_exit_with_work_in_flight(script):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
 
-from backend_cuda.runtime import backend, environment, machine, probe, versions
+from backend_cuda.runtime import backend, environment, machine, probe, teardown, versions
 from edge0_cuda_shims import forks, hook
 
 _refused: list[ModuleType] = []
@@ -64,6 +64,8 @@ def select(selected: str, mx: ModuleType) -> None:
     backend.active = name
     hook.on_deactivate(lambda: setattr(backend, "active", None))
     forks.watch()
+    if name == "cuda":
+        teardown.guard(mx.__version__)
 
 
 def _check_build(name: str, mx: ModuleType) -> None:
