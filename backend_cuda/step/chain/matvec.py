@@ -58,7 +58,8 @@ class _Groups(_Items):
 
     def __init__(self, body: Body, values: Values, root: Node) -> None:
         super().__init__(body, values, root)
-        self.columns, self.tokens = GROUP_COLUMNS, GROUP_COLUMNS // root.attrs["terms"]
+        self.tokens = GROUP_COLUMNS // root.attrs["terms"]
+        self.columns = self.tokens * root.attrs["terms"]
 
     def blocks_for_each(self, blocks: int) -> int:
         items, count = self._items, prod(self._root.inputs[2].shape[:-2])

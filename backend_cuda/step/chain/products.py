@@ -80,8 +80,10 @@ def _matvec(
     (items, rows, k), (*stack, n, _) = x.shape, packed[0].shape
     x = x if x.dtype in (mx.float16, mx.bfloat16) else b.cast(x, mx.float32)
     terms = tensor_terms(x.dtype, gpu)
+    if terms == 2 and gpu.arch >= 80 and format.scale_dtype not in (mx.float16, mx.bfloat16):
+        terms = 3  # Two of bfloat16 keep 16 bits, which is enough only for a model that is stored in half precision.
     width = max(terms, 1)
-    if (runs := ceil_div(rows * width, MOST_COLUMNS)) > 1:
+    if (runs := ceil_div(rows, MOST_COLUMNS // width)) > 1:
         padded = ceil_div(rows, runs) * runs
         x = b.concatenate([x, b.cut(x, 1, 0, padded - rows)], 1)
         matrices = b.reshape(b.broadcast(b.reshape(matrices, (items, 1)), (items, runs)), (items * runs,))
@@ -96,12 +98,12 @@ def _matvec(
         return b.node("matvec", (columns, matrices, *packed), (items, rows, n), dtype, format=format, terms=width)
 
     def in_terms(values: Node, dtype: mx.Dtype) -> Node:
-        high = b.cast(values, dtype)
-        if terms == 1:
-            return high
-        low = b.cast(b.map("subtract", values, b.cast(high, mx.float32)), dtype)
-        both = b.concatenate([b.reshape(each, (items, rows, 1, k)) for each in (high, low)], 2)
-        return b.reshape(both, (items, 2 * rows, k))
+        parts = [b.cast(values, dtype)]
+        while len(parts) < terms:
+            values = b.map("subtract", values, b.cast(parts[-1], mx.float32))
+            parts.append(b.cast(values, dtype))
+        together = b.concatenate([b.reshape(each, (items, rows, 1, k)) for each in parts], 2)
+        return b.reshape(together, (items, terms * rows, k))
 
     if not terms:
         return matvec(x, dtype)

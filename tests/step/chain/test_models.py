@@ -10,7 +10,7 @@ from chain_check import assert_matches
 from mlx.utils import tree_map
 from mlx_lm.models.switch_layers import SwitchGLU
 from mlx_lm.tuner.utils import linear_to_lora_layers
-from oracle import normal, weights
+from oracle import exact, normal, weights
 
 from backend_cuda.runtime import device
 from backend_cuda.runtime.probe import Gpu
@@ -107,6 +107,14 @@ def test_more_rows_than_a_product_has_columns(kernels, dtype, rows):
     w, x = weights((96, 128), "4bit-g64", dtype), normal((rows, 128), dtype)
     outputs = trace(lambda arrays, _: [mx.quantized_matmul(arrays[0], *w.packed, **w.keywords)], [x])
     assert "matvec" in ops_of(assert_matches(outputs, [x], tolerance=2e-3))
+
+
+@pytest.mark.parametrize(("rows", "width"), [(1, 14336), (21, 256)])
+def test_a_float32_product_keeps_its_precision(kernels, rows, width):
+    w, x = weights((32, width), "4bit-g64", mx.float32), normal((rows, width), mx.float32)
+    outputs = trace(lambda arrays, _: [mx.quantized_matmul(arrays[0], *w.packed, **w.keywords)], [x])
+    got, wanted = exact(chain.build(outputs, device.target())([x], [])[0]), exact(x) @ w.dense.T
+    assert np.linalg.norm(got - wanted) < 1e-6 * np.linalg.norm(wanted)
 
 
 def test_lora_and_unquantized_layers(kernels):
