@@ -24,6 +24,7 @@ from backend_cuda.step.reads import Reads, is_followed, layer_class
 
 _BY_NAME, _TEST = ("getattr", "hasattr", "setattr"), "isinstance"
 _BY_KEY, _WHOLE = ("__getitem__", "get"), ("items", "values", "copy")
+_IMPORTER = ("importlib._bootstrap", "_frozen_importlib")
 _LIBRARIES = sys.stdlib_module_names | {"mlx", "mlx_lm", "numpy"}
 """Their code may take other branches in a trace, as mlx-lm's does for a batch's offsets. Each is tested for that."""
 
@@ -98,10 +99,10 @@ class Observer:
         return not self.refusal
 
     def _enter(self, frame: FrameType, _event: str, _argument: Any) -> "_Frame | None":
-        """What our own code calls is its own affair, unless the step can reach that too."""
+        """Leave out what our own code or an import statement calls, unless the step can reach that too."""
         code, module = frame.f_code, str(frame.f_globals.get("__name__"))
-        is_called = code in self.reads.codes or (frame.f_back and type(frame.f_back.f_trace) is _Frame)
-        if not is_called or code in self._known or not is_followed(module):
+        is_called = frame.f_back and type(frame.f_back.f_trace) is _Frame and not module.startswith(_IMPORTER)
+        if not (is_called or code in self.reads.codes) or code in self._known or not is_followed(module):
             return None
         self.note(self.reads.call, code)
         is_optional = module.partition(".")[0] in _LIBRARIES or (self._paths is self._real and transforming())

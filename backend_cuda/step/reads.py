@@ -9,7 +9,7 @@ import gc
 import sys
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Sized
-from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodWrapperType, ModuleType, WrapperDescriptorType
 from typing import Any
 
 import mlx.core as mx
@@ -23,11 +23,11 @@ MOST_ITEMS = 1 << 15
 """In the containers that a step reads. Checking more would take longer than compiling saves."""
 
 _NUMPY_BYTES_PER_ITEM = 64
-_OURS = ("backend_cuda", "edge0_cuda_shims")
-_UNFOLLOWED = (*_OURS, "abc", "typing", "importlib", "_frozen_importlib")
+_UNFOLLOWED = ("backend_cuda", "edge0_cuda_shims", "abc", "typing")
 """Packages whose state changes no result."""
 _REFLECTION = frozenset(
-    ("__dict__", "__getattribute__", "__getstate__", "__reduce__", "__reduce_ex__", "__globals__", "__subclasses__")
+    f"__{name}__"
+    for name in "dict getattribute setattr delattr getstate reduce reduce_ex globals closure subclasses".split()  # noqa: SIM905
 )
 """These reach attributes without naming them."""
 _ADDED_ON_DEMAND = ("__slotnames__", "__annotations__", "__warningregistry__")
@@ -128,6 +128,8 @@ class Reads:
             return _require(purity.is_pure(item), "calls", item)
         if not is_followed(kind.__module__):
             return [getattr(item, name, None) for name in ("__wrapped__", "original")]
+        if kind in (WrapperDescriptorType, MethodWrapperType) and item.__name__ in _REFLECTION:
+            self.attribute(item.__name__)
         if purity.is_immutable(kind):
             return ()
         return self._visit_instance(item, kind)
@@ -135,6 +137,7 @@ class Reads:
     def _visit_module(self, module: ModuleType) -> Iterable[Any]:
         if not is_followed(module.__name__):
             return ()
+        self._count(len(vars(module)))
         fallback = vars(module).get("__getattr__")  # It runs without being named.
         own_class = [type(module)] * (type(module) is not ModuleType)
         return [*own_class, *[fallback] * (type(fallback) is FunctionType), *self._attributes(vars(module))]

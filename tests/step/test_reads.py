@@ -4,6 +4,7 @@ import contextvars
 import dataclasses
 import enum
 import functools
+import importlib
 import itertools
 import logging
 import math
@@ -312,6 +313,12 @@ def attribute_getter():
 
 
 @case(DECLINED)
+def import_by_name():
+    module = sys.modules["settings"]
+    return lambda: getattr(importlib.import_module("settings"), "on", 0), lambda: setattr(module, "on", 1)
+
+
+@case(DECLINED)
 def byte_array():
     scales = bytearray([1])
     return lambda: scales[0], lambda: scales.insert(0, 2)
@@ -383,6 +390,15 @@ def test_a_setting_given_its_old_value_is_no_change():
         plain.scale = float("0.5")
         step(mx.ones(2))
     assert backend_cuda.stats()["step"] == {"traces": 1, "replays": 4}
+
+
+@pytest.mark.parametrize("record", [setattr, object.__setattr__, dict.__setitem__, lambda *a: setattr(*a)])
+def test_a_recorder_that_names_no_attribute(record):
+    module = layer()
+    step = backend_cuda.compile_step(lambda x: record(module, "last", 2 * x) or x)
+    for i in range(6):
+        step(mx.array([i]))
+        assert module.last.item() == 2 * i
 
 
 def test_output_happens_once_a_call(capsys, caplog):
