@@ -80,6 +80,13 @@ def test_a_cache_serves_further_turns_wherever_one_stops(backend, name):
         assert from_draft == [True, True, True, False, True][:count]
 
 
+def test_caches_that_were_quantized_on_the_way_are_handed_back(cpu):
+    model = built("llama")
+    caches = make_prompt_cache(model) + make_prompt_cache(model)
+    drafted(mx.arange(4), model, model, 8, prompt_cache=caches, kv_bits=8, kv_group_size=32, quantized_kv_start=5)
+    assert {(each.bits, each.offset) for each in caches} == {(8, 12)}
+
+
 def test_a_recurrent_model_is_still_refused(cpu):
     with pytest.raises(ValueError, match="requires a trimmable prompt cache"):
         drafted(mx.arange(4), tiny_models.build("qwen3_5"), built("llama"), 1)

@@ -10,7 +10,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from copy import copy
-from functools import partial, wraps
+from functools import wraps
 from typing import Any, NamedTuple
 
 from edge0_cuda_shims.patch import Patch
@@ -46,11 +46,16 @@ def _leaves(caches: Iterable[Any]) -> Iterator[Any]:
         yield from _leaves(cache.caches) if hasattr(cache, "caches") else [cache]
 
 
+def _offset(cache: list[Any]) -> int | None:
+    return next((each.offset for each in _leaves(cache) if type(getattr(each, "offset", None)) is int), None)
+
+
 class _Recorded:
     """A model that notes what its sliding windows are about to lose."""
 
-    def __init__(self, model: Any, history: History, depth: int) -> None:
-        self._model, self._history, self._depth = model, history, depth
+    def __init__(self, model: Any, cache: list[Any], history: History, depth: int) -> None:
+        self._model, self._cache, self._start = model, cache, _offset(cache)
+        self._history, self._depth = history, depth
         self._windows: list[tuple[int, Any]] | None = None
 
     def __getattr__(self, name: str) -> Any:
@@ -61,12 +66,22 @@ class _Recorded:
             kind = sys.modules["mlx_lm.models.cache"].RotatingKVCache
             found = ((each.max_size, each) for each in _leaves(cache) if isinstance(each, kind))
             self._windows = sorted(found, key=lambda pair: pair[0])
+            self._cache = cache  # mlx-lm's own list, in which it may replace caches by quantized ones.
         # Several tokens are appended in order, with all the rows that the first of them needs.
         for size, window in self._windows if tokens.size == 1 else ():
             if window.offset < size:
                 break
             self._history.setdefault(id(window), deque(maxlen=self._depth)).append(_State.of(window))
         return self._model(tokens, cache=cache)
+
+    def caught_up(self, tokens: list[int]) -> list[Any]:
+        """Return the caches, after adding those of ``tokens`` that they have not seen."""
+        import mlx.core as mx
+
+        if self._start is not None and (missing := tokens[(_offset(self._cache) or 0) - self._start :]):
+            self._model(mx.array([missing], mx.uint32), cache=self._cache)
+        mx.eval([each.state for each in self._cache])  # Another thread could not evaluate them.
+        return self._cache
 
 
 def _is_trimmable(original: Function) -> Function:
@@ -93,19 +108,6 @@ def _trim(original: Function) -> Function:
     return trim
 
 
-def _offset(cache: list[Any]) -> int | None:
-    return next((each.offset for each in _leaves(cache) if type(getattr(each, "offset", None)) is int), None)
-
-
-def _catch_up(model: Any, cache: list[Any], start: int | None, tokens: list[int]) -> None:
-    """Add those of ``tokens`` that the caches, which began at ``start``, have not seen."""
-    import mlx.core as mx
-
-    if start is not None and (missing := tokens[(_offset(cache) or 0) - start :]):
-        model(mx.array([missing], mx.uint32), cache=cache)
-    mx.eval([each.state for each in cache if not each.empty()])  # Another thread could not evaluate them.
-
-
 def _speculative_generate_step(original: Function) -> Function:
     signature = inspect.signature(original)
 
@@ -113,13 +115,10 @@ def _speculative_generate_step(original: Function) -> Function:
     def speculative_generate_step(*args: Any, **kwargs: Any) -> Generator[Any, None, None]:
         (bound := signature.bind(*args, **kwargs)).apply_defaults()
         given, history, tokens = dict(bound.arguments), History(), list[int]()
-        models = {name: given[name] for name in ("model", "draft_model")}
-        recorded = {name: _Recorded(each, history, given["num_draft_tokens"]) for name, each in models.items()}
-        steps, endings = original(**given | recorded), []
-        if (caches := given["prompt_cache"]) is not None:
-            layers = len(given["model"].layers)
-            pairs = zip(models.values(), (caches[:layers], caches[layers:]), strict=True)
-            endings = [partial(_catch_up, model, cache, _offset(cache)) for model, cache in pairs]
+        caches, layers, depth = given["prompt_cache"] or [], len(given["model"].layers), given["num_draft_tokens"]
+        target = _Recorded(given["model"], caches[:layers], history, depth)
+        draft = _Recorded(given["draft_model"], caches[layers:], history, depth)
+        steps = original(**given | {"model": target, "draft_model": draft})
 
         def resume(action: Function, running: _Running = _running) -> Any:  # It may outlive this module's globals.
             before, running.history = running.history, history
@@ -137,8 +136,9 @@ def _speculative_generate_step(original: Function) -> Function:
             pass
         finally:
             resume(lambda steps: steps.close())
-        for catch_up in () if exiting() else endings:
-            catch_up(given["prompt"].tolist() + tokens)
+        if caches and not exiting():
+            tokens = given["prompt"].tolist() + tokens
+            caches[:] = target.caught_up(tokens) + draft.caught_up(tokens)
 
     return speculative_generate_step
 
