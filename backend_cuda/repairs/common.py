@@ -1,14 +1,14 @@
 """What the repairs share."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from math import prod
 from typing import Any
 
 import mlx.core as mx
 
-from backend_cuda.repairs import stock
-from backend_cuda.runtime import backend
+from backend_cuda.runtime import backend, versions
 from backend_cuda.runtime.device import Stream
 from backend_cuda.runtime.launch import fixed_shapes
 from backend_cuda.step.placeholders import is_recording
@@ -19,6 +19,9 @@ MOST_BLOCKS = 65_535
 """Along the second or third axis of a CUDA grid."""
 MOST_AXES = 10
 """That MLX's CUDA kernels can index."""
+
+IS_EARLY = versions.numbers(mx.__version__) < (0, 32, 5)
+"""Some faults are gone in MLX 0.32.5."""
 
 _BACKEND, _DEVICE = "cuda", mx.gpu
 
@@ -40,9 +43,17 @@ def rerouting(stream: Stream) -> AbstractContextManager[Any]:
 
 def in_pieces(op: Op, most: int, *arrays: mx.array) -> mx.array:
     """Apply ``op`` to at most ``most`` items of the first axis at a time."""
-    if not (cuts := list(range(most, len(arrays[0]), most))):
+    if (count := len(arrays[0])) <= most:
         return op(*arrays)
-    return mx.concatenate([op(*each) for each in zip(*(stock.split(x, cuts) for x in arrays), strict=True)])
+    return mx.concatenate([op(*(x[start : start + most] for x in arrays)) for start in range(0, count, most)])
+
+
+def as_rows(a: mx.array, axis: int | Sequence[int] | None) -> mx.array:
+    """Return a matrix with a row for each result of a reduction."""
+    axes = range(a.ndim) if axis is None else [axis] if isinstance(axis, int) else axis
+    reduced = sorted(each % a.ndim for each in axes)
+    kept = [each for each in range(a.ndim) if each not in reduced]
+    return mx.transpose(a, [*kept, *reduced]).reshape(prod(a.shape[each] for each in kept), -1)
 
 
 def fresh(x: mx.array) -> mx.array:

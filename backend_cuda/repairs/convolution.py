@@ -1,14 +1,15 @@
 """Convolutions that spread their input: transposed ones, and the gradients of strided ones.
 
-MLX keeps cuDNN's plans by a key that lacks the spread, so such a convolution may run another's plan.
+Before 0.32.5, MLX keeps cuDNN's plans by a key that lacks the spread, so such a convolution may run another's plan.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import mlx.core as mx
 
-from backend_cuda.repairs.common import Op, reaches_cuda, rerouting
+from backend_cuda.repairs.common import IS_EARLY, Op, reaches_cuda, rerouting
+from backend_cuda.runtime.device import Stream
 from backend_cuda.runtime.launch import Shape
 from backend_cuda.runtime.tracing import transforming
 
@@ -17,41 +18,86 @@ _spreads: dict[Hashable, Shape] = {}
 
 
 def forward(original: Op) -> Op:
-    return _repaired(original, "stride", 0, is_transposed=False)
+    return _repaired(original, is_transposed=False)
 
 
 def transposed(original: Op) -> Op:
-    return _repaired(original, "stride", 0, is_transposed=True)
+    return _repaired(original, is_transposed=True)
 
 
 def general(original: Op) -> Op:
-    return _repaired(_repaired(original, "input_dilation", 3, is_transposed=True), "stride", 0, is_transposed=False)
+    """Unless the convolution is a transposed one, spread and flip in plain ops, which leaves an ordinary one."""
+    plain = forward(original)
+
+    def conv_general(
+        input: mx.array,
+        weight: mx.array,
+        /,
+        stride: Any = 1,
+        padding: Any = 0,
+        kernel_dilation: Any = 1,
+        input_dilation: Any = 1,
+        groups: int = 1,
+        flip: bool = False,
+        *,
+        stream: Stream = None,
+    ) -> mx.array:
+        out = original(input, weight, stride, padding, kernel_dilation, input_dilation, groups, flip, stream=stream)
+        if not reaches_cuda(stream):
+            return out
+        steps = _each_axis(input_dilation, input)
+        if flip and max(_each_axis(stride, input)) == 1:
+            settings = stride, padding, kernel_dilation, steps, groups, True
+            batch = _free_batch(input, out, weight, steps)
+            return _in_batch(batch, lambda x: original(x, weight, *settings), input, out, stream)
+        if flip or max(steps) > 1:
+            with rerouting(stream):
+                input = _spread(input, steps)
+                weight = mx.flip(weight, list(range(1, len(steps) + 1))) if flip else weight
+        ordinary = plain(input, weight, stride, padding, kernel_dilation, 1, groups, stream=stream)
+        return ordinary if ordinary.shape == out.shape else out  # MLX crops for negative padding before it spreads.
+
+    return conv_general if IS_EARLY else original
 
 
-def _repaired(original: Op, name: str, place: int, is_transposed: bool) -> Op:
-    """The spread is the argument with that ``name`` or ``place``. Unless ``is_transposed``, it is the gradient's."""
+def _repaired(original: Op, is_transposed: bool) -> Op:
+    """The stride spreads the input if the convolution ``is_transposed``, and otherwise its gradient's."""
 
-    def convolve(input: mx.array, weight: mx.array, /, *args: Any, **kwargs: Any) -> mx.array:
-        out, stream = original(input, weight, *args, **kwargs), kwargs.get("stream")
+    def convolve(input: mx.array, weight: mx.array, /, stride: Any = 1, *args: Any, **kwargs: Any) -> mx.array:
+        out, stream = original(input, weight, stride, *args, **kwargs), kwargs.get("stream")
         if not ((is_transposed or transforming()) and reaches_cuda(stream)):
             return out
-        spread = args[place] if len(args) > place else kwargs.get(name, 1)
         small, large = (input, out) if is_transposed else (out, input)
-        if not (extra := _free_batch(small, large, weight, spread) - len(input)):
-            return out
-        with rerouting(stream):
-            padded = mx.pad(input, [(0, extra), *[(0, 0)] * (input.ndim - 1)])
-            return original(padded, weight, *args, **kwargs)[: len(input)]
+        batch = _free_batch(small, large, weight, _each_axis(stride, input))
+        return _in_batch(batch, lambda x: original(x, weight, stride, *args, **kwargs), input, out, stream)
 
-    return convolve
+    return convolve if IS_EARLY else original
 
 
-def _free_batch(small: mx.array, large: mx.array, weight: mx.array, spread: Any) -> int:
+def _each_axis(setting: int | Sequence[int], x: mx.array) -> Shape:
+    values = (setting,) if isinstance(setting, int) else tuple(setting) or (1,)
+    return values * (x.ndim - 2 if len(values) == 1 else 1)
+
+
+def _free_batch(small: mx.array, large: mx.array, weight: mx.array, steps: Shape) -> int:
     """Claim the least batch size, from the present one, whose plan is for no other spread."""
-    (batch, *sizes, channels), steps = small.shape, (spread,) if isinstance(spread, int) else tuple(spread)
-    steps = (steps or (1,)) * (len(sizes) if len(steps) < 2 else 1)
+    batch, *sizes, channels = small.shape
     margins = (whole - (size - 1) * step for whole, size, step in zip(large.shape[1:], sizes, steps, strict=False))
     key = (*sizes, channels, large.shape[-1], *weight.shape[1:-1], *margins)
     while _spreads.setdefault((batch, key), steps) != steps:
         batch += 1
     return batch
+
+
+def _in_batch(batch: int, convolve: Op, x: mx.array, out: mx.array, stream: Stream) -> mx.array:
+    if batch == len(x):
+        return out
+    with rerouting(stream):
+        return convolve(mx.pad(x, [(0, batch - len(x)), *[(0, 0)] * (x.ndim - 1)]))[: len(x)]
+
+
+def _spread(x: mx.array, steps: Shape) -> mx.array:
+    for axis, step in enumerate(steps, 1):
+        spaced = mx.stack([x, *[mx.zeros_like(x)] * (step - 1)], axis + 1).flatten(axis, axis + 1)
+        x = spaced[(*[slice(None)] * axis, slice((x.shape[axis] - 1) * step + 1))]
+    return x

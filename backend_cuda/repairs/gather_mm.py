@@ -2,7 +2,7 @@
 
 The one for single rows against transposed matrices is sound. The general one takes most of a minute to compile, or
 fails to, and is avoided. The one for sorted rows assumes that matrices follow each other with no gap, takes at most
-1,024 of them and no broadcast rows, and counts bytes in 32 bits.
+1,024 of them and no broadcast rows, and before MLX 0.32.5 counts their bytes in 32 bits.
 """
 
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ import mlx.core as mx
 
 from backend_cuda.ops.autodiff import differentiable, or_zeros
 from backend_cuda.repairs import stock, transposes
-from backend_cuda.repairs.common import Op, in_pieces, reaches_cuda, rerouting
+from backend_cuda.repairs.common import IS_EARLY, Op, in_pieces, reaches_cuda, rerouting
 from backend_cuda.runtime.device import Stream
 from backend_cuda.runtime.exporting import exporting
 from backend_cuda.runtime.tracing import transforming
@@ -93,7 +93,7 @@ def _grouped(
 
 
 def _sorted(original: Op, b: mx.array, rows: mx.array, indices: mx.array) -> mx.array:
-    step = min(_MOST_MATRICES, _MOST_BYTES // (b.nbytes // len(b)) + 1)
+    step = min(_MOST_MATRICES, _MOST_BYTES // (b.nbytes // len(b)) + 1) if IS_EARLY else _MOST_MATRICES
     if len(b) <= step:
         return original(rows, b, None, indices, sorted_indices=True)
     out, indices = mx.array(0, b.dtype), indices.astype(mx.int32)

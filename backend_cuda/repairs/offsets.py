@@ -10,7 +10,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from backend_cuda.repairs.common import Notes, Op, fresh, reaches_cuda, rerouting, shape_of
+from backend_cuda.repairs.common import Notes, Op, fresh, reaches_cuda, rerouting, shape_of, size_of
 from backend_cuda.runtime.device import Stream
 from backend_cuda.runtime.launch import Shape
 
@@ -75,6 +75,29 @@ def as_strided(original: Op) -> Op:
             return original(fresh(original(a, (a.size - offset,), (1,), offset)), out.shape, strides)
 
     return as_strided
+
+
+def slice_at(original: Op) -> Op:
+    """Repair ``mx.slice``, which reads its indices as adjacent, and may write a 64-bit offset over them."""
+
+    def slice_at(a: mx.array, start_indices: mx.array, *args: Any, **kwargs: Any) -> mx.array:
+        return original(a, _indices(start_indices, kwargs.get("stream")), *args, **kwargs)
+
+    return slice_at
+
+
+def slice_update(original: Op) -> Op:
+    def slice_update(a: mx.array, update: mx.array, start_indices: mx.array, *args: Any, **kwargs: Any) -> mx.array:
+        return original(a, update, _indices(start_indices, kwargs.get("stream")), *args, **kwargs)
+
+    return slice_update
+
+
+def _indices(indices: mx.array, stream: Stream) -> mx.array:
+    if type(indices) is not mx.array or size_of(indices) < 2 or not reaches_cuda(stream):
+        return indices
+    with rerouting(stream):
+        return fresh(indices)
 
 
 def _start(shape: Shape, keys: tuple[Any, ...]) -> int | None:

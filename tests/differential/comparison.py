@@ -48,6 +48,7 @@ def _broadcast(values, *axes):
 
 VIEWS = {
     "plain": lambda a: (a, lambda x: x),
+    "computed": lambda a: (a, lambda x: mx.where(mx.array(True), x, x)),
     "offset": _offset,
     "columns": lambda a: _part(a, -1, 3, room=2),
     "head": lambda a: _part(a, -1, room=a.shape[-1] + 1),

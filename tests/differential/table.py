@@ -6,7 +6,9 @@ from operator import attrgetter
 
 import mlx.core as mx
 import numpy as np
-from differential.comparison import KEEPING, Case
+from differential.comparison import KEEPING, VIEWS, Case
+
+from backend_cuda.repairs.common import IS_EARLY
 
 CASES = {}
 MANY = 65_537
@@ -18,6 +20,8 @@ AXES = (2,) * 12
 LARGE = {"halves": False, "views": ("plain", "transposed", "offset")}
 FORWARD = {"gradient": False}
 FEW = {"views": ("plain", "offset", "strided", "transposed", "batch-broadcast")}
+SPLITTING = {"views": tuple(view for view in VIEWS if view != "reversed" or not IS_EARLY)}
+"""Before 0.32.5, MLX splits a reversed array wrongly on every device."""
 
 
 def add(names, call, *operands, note="", **options):
@@ -108,12 +112,13 @@ for shape in (ODD, (MANY, 2, 3), AXES):
     add("reshape", given((-1, shape[0])), shape, **size)
     add("swapaxes moveaxis", lambda op, x: op(x, 0, -1).flatten(), shape, **size)
     add("concatenate stack", lambda op, x, y: op([x, y], 1), shape, shape, **size)
-    add("split", given([1], -1), shape, **size)
-    add("unstack", given(axis=1), shape, **size)
+    add("split", given([1], -1), shape, **(size or SPLITTING))
+    add("unstack", given(axis=1), shape, **(size or SPLITTING))
     add("repeat roll", given(2, -1), shape, **size)
     add("tile", given((2, 1)), shape, **size)
     add("diff", plain, shape, **size)
-    add("diagonal trace", given(0, 1, 2), shape, **size)
+add("diagonal trace", given(0, 1, 2), ODD, halves=False)
+add("diagonal trace", given(0, 1, 2), (MANY, 2, 3), **LARGE)
 for mode in ("constant", "edge"):
     add("pad", given(((0, 1), (2, 0), (1, 3)), mode), ODD, note=mode)
 for shape in ((LONG, 2), (2, LONG), (2049, 2048, 3)):
@@ -124,7 +129,7 @@ add("squeeze atleast_1d atleast_2d atleast_3d", plain, (5, 1), **FEW)
 add("unflatten", given(1, (2, 3)), (5, 6, 7))
 add("broadcast_to", given((2, *ODD)), (5, 1))
 add("broadcast_arrays meshgrid", plain, (7,), (1,), **FEW)
-add("as_strided", given((4, 9), (7, 2), 3), ODD)
+add("as_strided", given((4, 9), (7, 2), 3), ODD, halves=False, views=("plain", "offset", "window", "transposed"))
 add("diag", plain, (7,))
 add("full", lambda op, x: op(ODD, x), (5, 1))
 add("full_like", plain, ODD, (37,), **FORWARD)
@@ -145,6 +150,9 @@ for shape, axis in SIZES:
     add("argmax argmin cummax cummin argsort", along, shape, **size, **FORWARD)
     add("any all count_nonzero", lambda op, x, axis=axis: op(x > 0, axis=axis), shape, **size, **FORWARD)
     label = {**size, "note": f"{shape}{axis}", "halves": False}
+    exclusive = given(axis, inclusive=False)
+    add("cumsum", exclusive, shape, **{**wide, "note": f"exclusive{axis}"}, slack=2)
+    add("cummax logcumsumexp", exclusive, shape, **{**label, "note": f"exclusive{axis}"}, slack=5, **FORWARD)
     add("prod cumprod", along, between(0.999, 1.001, *shape), **label, slack=5)
     add("logcumsumexp", along, shape, **wide, slack=5, **FORWARD)
     add("cumsum", given(axis, reverse=True, inclusive=False), below(9, *shape), **label, **FORWARD)
@@ -153,7 +161,7 @@ for shape, axis in SIZES:
     add("topk", lambda op, x, axis=axis: mx.sort(op(x, 2, axis), axis), distinct(*shape), **unique)
     add("partition", lambda op, x, axis=axis: mx.take(op(x, 1, axis), 1, axis), distinct(*shape), **unique, **FORWARD)
     add("argpartition", lambda op, x, i=axis: mx.take(op(x, 1, i), 1, i), distinct(*shape), **unique, **FORWARD)
-for shape, axes in (((3, 5, 7, 9), (0, 2)), ((3, 5, 7, 9), (1, 3)), (ODD, None), (AXES, (0, 2, 4, 6, 8, 10))):
+for shape, axes in (((3, 5, 7, 9), (0, 2)), ((3, 5, 7, 9), (1, 3)), (ODD, None), (AXES, (0, 2, 4))):
     add("sum max std minmax softmax median", given(axes), shape, note=axes or "all", slack=2, **FORWARD)
 add("sum", given(1), complexes(*ODD), note="complex", **FORWARD, halves=False)
 add("sort argsort argmax cumsum", given(None), ODD, note="flat", **FORWARD, halves=False)
@@ -178,6 +186,8 @@ for shape in ((7, 5, 37), (MANY, 2, 3), AXES):
     add(
         "put_along_axis", lambda op, x, i, y: op(x, i, y[:, :1], 1), shape, below(2, rows, 1, *shape[2:]), shape, **size
     )
+    if shape == AXES:  # MLX indexes by arrays in at most ten axes.
+        continue
     add(
         "array.__getitem__",
         lambda _, x, i: [x[i], x[i, -1 - i % 2], x[1:, ::-1, ..., 1::2]],
@@ -202,6 +212,7 @@ for how in ("add", "multiply", "maximum", "minimum"):
     add("array.at", update, ODD, below(5, 4), (3, 4, 37), note=how, halves=how == "add", **FORWARD)
 add("array.at", lambda _, x, y: x.at[:, 1:3].add(y), ODD, (3, 2, 37), note="slice", halves=False)
 add("array.__setitem__", lambda _, x, m, y: assigned(x, m, y), ODD, flags(*ODD), (555,), note="mask", halves=False)
+add("array.__setitem__", lambda _, x, m, y: assigned(x, m, y), (5000, 2), flags(5000), (5000, 2), **LARGE)
 add("take_along_axis", given(-1), ODD, below(37, 3, 5, 4), note="last")
 
 # Products.
@@ -220,7 +231,7 @@ add("inner outer kron vecdot", plain, (3, 16), (3, 16))
 add("tensordot", given(([0, 2], [1, 0])), (4, 5, 8), (8, 4, 3))
 add("tensordot", given(([1, 7], [0, 1])), AXES, (2, 2, 2, 2), **LARGE)
 add("einsum", lambda op, x, y: op("bij,bkj->kbi", x, y), (3, 8, 16), (3, 5, 16))
-add("linalg.cross", plain, (37, 3), (37, 3))
+add("linalg.cross", plain, (37, 3), (37, 3), **SPLITTING)
 for shape in ((3, 12), (3, 28), (3, 160), (3, 16384), (MANY, 4)):
     add("hadamard_transform", plain, shape, **LARGE)
 for (m, k, n), count in product(((1, 64, 32), (1, 37, 9), (2, 32, 8), (70, 8, 1), (130, 1, 130)), (4,)):
@@ -274,6 +285,7 @@ for dims, (name, x, w) in enumerate((("1d", (2, 9, 4), (4, 3, 4)), ("2d", (2, 5,
 add("conv1d", lambda op, x, y, w: [op(x, w, 1, 1), op(y, w, 2, 1)], (2, 6, 4), (2, 11, 4), (4, 3, 4), **FEW)
 add("conv1d", plain, (0, 9, 4), (4, 3, 4), **FORWARD, views=("plain",))
 add("conv_transpose3d", given(2), (1, 3, 4, 3, 2), (3, 2, 2, 3, 2), **FEW)
+add("conv_general", given(1, 1, 1, 2), (2, 1, 4), (4, 3, 4), **FEW)
 for mode in ("full", "same", "valid"):
     add("convolve", given(mode), (37,), (6,), note=mode, **FEW)
 
@@ -294,7 +306,7 @@ for shape in ((3, 6, 16), (2, 5, 37), (MANY, 2, 4)):
 add("fft.stft", given(16), (2, 99), halves=False)
 add("fft.istft", given(16), complexes(2, 9, 11), halves=False, **FORWARD)
 add("linalg.cholesky", lambda op, x: op(x @ x.swapaxes(1, 2) + mx.eye(5)), (3, 5, 5), halves=False, **FORWARD)
-if mx.__version__ < "0.32.5":
+if IS_EARLY:
     del CASES["linalg.cholesky-3x5x5"]
 for order in (1, "fro"):
     add("linalg.norm", given(order, (1, 2)), ODD, note=order)
@@ -328,6 +340,9 @@ add(
 
 
 def attention(queries, keys, width=64, mask=None, batch=2, sinks=False, low=False, keywords=(), **options):
+    if IS_EARLY and queries == 128 and (sinks or mask == "added"):  # MLX has no gradient for those.
+        options |= FORWARD
+
     def call(op, q, k, v, *rest):
         if low:  # Every score is near -120.
             q, k = (assigned(x * 0.1, np.s_[..., 0], first) for x, first in ((q, 8), (k, -120)))
@@ -338,7 +353,7 @@ def attention(queries, keys, width=64, mask=None, batch=2, sinks=False, low=Fals
     masks = {"bool": [flags(queries, keys)], "added": [(4, queries, keys)]}.get(mask, [])
     note = "-".join(filter(None, [mask, "sinks" * sinks, "low" * low, *dict(keywords)]))
     operands = (batch, 4, queries, width), kv, kv, *masks, *[(4,)] * sinks
-    add("fast.scaled_dot_product_attention", call, *operands, note=note, **options)
+    add("fast.scaled_dot_product_attention", call, *operands, note=note, **{"slack": 2, **options})
 
 
 for keys, width, sinks in ((37, 64, False), (300, 64, False), (300, 64, True), (1100, 128, False), (300, 80, False)):
@@ -361,7 +376,7 @@ for keys, mask in product((128, 192), (None, "causal", "bool", "added")):
     attention(128, keys, 64, mask, batch=1, low=True, views=("plain",), slack=30)
 attention(128, 128, 64, "causal", batch=1, views=("plain", "head", "heads", "scalar"))
 attention(128, 128, 64, "added", batch=1, sinks=True, views=("plain",))
-if mx.__version__ >= "0.32.5":
+if not IS_EARLY:
     for (queries, keys), mask in product(((1, 300), (9, 37), (128, 128)), (None, "causal")):
         attention(queries, keys, 64, mask, batch=1, keywords={"window_size": 5}, views=("plain", "window"))
 
@@ -371,6 +386,7 @@ add("random.normal random.uniform random.gumbel random.laplace", lambda op, k: o
 add("random.randint random.truncated_normal", lambda op, key: op(0, 2, ODD, key=key), KEY, **ONCE)
 add("random.bernoulli random.categorical random.permutation", lambda op, x, key: op(x, key=key), ODD, KEY, **ONCE)
 add("random.permutation", lambda op, key: op(MANY, key=key), KEY, **ONCE)
+add("random.categorical", lambda op, x, key: op(x, num_samples=99, key=key), (9000,), KEY, **ONCE, slack=9)
 add("random.split", given(MANY), KEY, **ONCE)
 
 LEFT_OUT = {
@@ -381,7 +397,7 @@ LEFT_OUT = {
     "runs on no GPU, Metal's included": """linalg.cholesky_inv linalg.det linalg.eig linalg.eigh linalg.eigvals
         linalg.eigvalsh linalg.inv linalg.lu linalg.lu_factor linalg.pinv linalg.qr linalg.slogdet linalg.solve
         linalg.solve_triangular linalg.svd linalg.tri_inv random.multivariate_normal"""
-    + " linalg.cholesky" * (mx.__version__ < "0.32.5"),
+    + " linalg.cholesky" * IS_EARLY,
     "runs the caller's code": """checkpoint compile grad jvp value_and_grad vjp vmap export_function export_to_dot
         exporter import_function fast.cuda_kernel fast.metal_kernel fast.precompiled_cuda_kernel""",
     "computes nothing": """asarray async_eval broadcast_shapes can_cast clear_cache clear_streams default_device

@@ -74,5 +74,5 @@ def test_force_fused_takes_what_metal_fuses(repaired, stock, queries, dtype):
 
 def test_more_sequences_than_the_grid_holds(repaired, stock):
     q, k = normal((2050, 1, 1, 64), mx.float32), normal((2050, 1, 2, 64), mx.float32, 2)
-    assert "Split" in names(attend, q, k, k)
+    assert "Concatenate" in names(attend, q, k, k)
     assert_close(attend(q, k, k), stock, attend, q, k, k, tolerance=1e-5)

@@ -1,11 +1,15 @@
-"""The sort family, ``hadamard_transform`` and ``layer_norm``, and what holds for every repair."""
+"""Sorts, scans and other single ops, and what holds for every repair."""
+
+from functools import partial
 
 import mlx.core as mx
 import numpy as np
 import pytest
-from differential.table import MANY
+from differential.table import AXES, MANY
 from oracle import exact, normal
 from repairs.graphs import drawn, names, primitives
+
+from backend_cuda.repairs.common import IS_EARLY
 
 SORTS = {
     "sort": (lambda x: mx.sort(x, 1), lambda x: np.sort(x, 1)),
@@ -48,7 +52,7 @@ def test_the_gradient_of_layer_norm_at_an_odd_width(repaired, width):
 
 def test_a_sort_of_rows_that_lie_in_another_order(repaired):
     x = normal((3, 4, 5), mx.float32)
-    assert "Contiguous" in drawn(mx.sort(x.swapaxes(0, 1)))
+    assert ("Contiguous" in drawn(mx.sort(x.swapaxes(0, 1)))) == IS_EARLY
     np.testing.assert_array_equal(mx.sort(x.swapaxes(0, 1)), np.sort(exact(x).swapaxes(0, 1)))
 
 
@@ -63,6 +67,57 @@ def test_rope_of_a_broadcast_and_of_its_gradient(repaired, stock, shape):
         return [rotate(x), mx.grad(lambda x: rotate(x).sum())(mx.zeros(shape))]
 
     np.testing.assert_allclose(mx.stack(both()), mx.stack(stock(both)()), atol=1e-4)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("name", ["cumsum", "cummax", "cumprod"])
+def test_an_exclusive_scan_of_a_temporary(repaired, stock, name, reverse):
+    def scan(x):
+        return getattr(x * 1, name)(0, reverse=reverse, inclusive=False)
+
+    x = 1 + normal((70, 3), mx.float32) / 9
+    assert all(each["arguments"][3] or each["inputs"] == [(1, 3)] for each in primitives(scan, x, named="Scan"))
+    np.testing.assert_allclose(scan(x), stock(scan)(x), rtol=1e-5)
+
+
+def test_the_gradient_of_a_long_product(repaired):
+    x, gradient = 1 + normal((70, 6), mx.float32) / 9, mx.grad(lambda x: x[:, ::2].prod(0).sum())
+    assert all(each["inputs"][0][-1] <= 32 for each in primitives(gradient, x, named="Scan"))
+    np.testing.assert_allclose(gradient(x)[:, ::2], (exact(x).prod(0) / exact(x))[:, ::2], rtol=1e-4)
+
+
+@pytest.mark.parametrize("shape", [(2500, 2), (2,), ()], ids=str)
+def test_the_gradient_of_assigning_through_a_long_mask(repaired, stock, shape):
+    def loss(values):
+        x = mx.zeros((5000, 2))
+        x[mx.arange(5000) % 2 == 0] = values
+        return (x * mx.arange(5000)[:, None] / 5000).sum()
+
+    values = normal(shape, mx.float32)
+    assert "MaskedScatter" not in names(loss, values)
+    for got, wanted in zip(mx.value_and_grad(loss)(values), stock(mx.value_and_grad(loss))(values), strict=True):
+        np.testing.assert_allclose(got, wanted, rtol=1e-3)
+
+
+ALONG = {
+    "argmax": lambda m, x, i: x.argmax(3),
+    "take": lambda m, x, i: m.take(x, i.flatten()[:3], axis=-2),
+    "take_along_axis": lambda m, x, i: m.take_along_axis(x, i[:1], 3),
+}
+
+
+@pytest.mark.parametrize("op", ALONG.values(), ids=ALONG)
+def test_one_axis_of_twelve(repaired, op):
+    x, indices = normal(AXES, mx.float32), (normal(AXES, seed=2) > 0).astype(mx.int32)
+    found = [each for each in primitives(partial(op, mx), x, indices) if each["name"].startswith(("Arg", "Gather"))]
+    assert [len(each["inputs"][0]) for each in found] == [3]
+    np.testing.assert_array_equal(op(mx, x, indices), op(np, np.array(x), np.array(indices)))
+
+
+def test_a_dynamic_slice_at_indices_that_are_a_view(repaired):
+    x, indices = mx.arange(30).reshape(5, 6), mx.array([9, 1, 9, 2])[1::2]
+    assert mx.slice(x, indices, (0, 1), (1, 2)).tolist() == [[8, 9]]
+    assert mx.slice_update(x, mx.array([[-1]]), indices, (0, 1))[1, 2].item() == -1
 
 
 def every_route(x):

@@ -38,6 +38,7 @@ def test_gather_mm_and_its_gradient(repaired, rows, matrices, indices, is_sorted
 @pytest.mark.parametrize("limit", [2**31 - 1, 1100], ids=["whole", "in pieces"])
 def test_gather_mm_takes_only_its_sound_kernels(repaired, monkeypatch, limit):
     monkeypatch.setattr(gather_mm, "_MOST_BYTES", limit)
+    monkeypatch.setattr(gather_mm, "IS_EARLY", True)
     (a, b), indices = floats((9, 3, 16), (10, 20, 8)), mx.array([4, 0, 9, 2, 2, 7, 1, 0, 5])
 
     def gathered(a, b):
@@ -85,6 +86,6 @@ def test_transposed_convolutions_that_differ_only_in_stride(repaired, stock, mon
     x, w = floats((2, 13, 4), (4, 3, 4))
     for stride, batch in ((1, 2), (2, 3), (3, 4), (2, 3)):
         [node] = primitives(lambda x, w, n=stride: mx.conv_transpose1d(x, w, n), x, w, named="Convolution")
-        assert node["inputs"][0][0] == batch
+        assert node["inputs"][0][0] == (batch if convolution.IS_EARLY else 2)
         wanted = stock(mx.conv_transpose1d)(x, w, stride)
         np.testing.assert_allclose(mx.conv_transpose1d(x, w, stride=stride), wanted, atol=1e-4)
