@@ -70,7 +70,10 @@ def _with_grouped_gradient(original: Op) -> Op:
 
 
 def _indices(given: mx.array | None, x: mx.array) -> mx.array:
-    return mx.arange(prod(x.shape[:-2])).reshape(x.shape[:-2]) if given is None else mx.stop_gradient(given)
+    """MLX compiles a gather for each type of index, so keep to one."""
+    if given is None:
+        return mx.arange(prod(x.shape[:-2]), dtype=mx.uint32).reshape(x.shape[:-2])
+    return mx.stop_gradient(given).astype(mx.uint32)
 
 
 def _grouped(
@@ -82,7 +85,10 @@ def _grouped(
     rows, b = a.reshape(-1, 1, depth), b.reshape(-1, *b.shape[-2:])
     chosen, matrices = lhs.flatten(), rhs.flatten()
     if height > 1:
-        chosen, matrices = (chosen[:, None] * height + mx.arange(height)).flatten(), mx.repeat(matrices, height)
+        chosen, matrices = (
+            (chosen[:, None] * height + mx.arange(height, dtype=mx.uint32)).flatten(),
+            mx.repeat(matrices, height),
+        )
     multiply = partial(in_pieces, partial(_sorted, original, b), _MOST_BYTES // (max(b.shape[1:]) * b.itemsize))
     if is_sorted and rhs.size == given.size:
         products = multiply(rows if len(rows) == len(chosen) else rows[chosen], matrices)
