@@ -37,6 +37,7 @@ PATCHES = [
     *_repaired("scans:cumprod", "cumprod cumulative_prod array.cumprod"),
     *_repaired("scans:prod", "prod array.prod"),
     *_repaired("scans:setitem", "array.__setitem__"),
+    *_repaired("sorting:vmap", "vmap"),
     *_repaired("sorting:sort", "sort argsort"),
     *_repaired("sorting:partition", "partition argpartition"),
     *_repaired("sorting:topk", "topk"),

@@ -11,6 +11,7 @@ from repairs.graphs import drawn, names, primitives
 
 from backend_cuda.repairs.common import IS_EARLY
 
+SORTING = "Sort", "Partition"
 SORTS = {
     "sort": (lambda x: mx.sort(x, 1), lambda x: np.sort(x, 1)),
     "argsort": (lambda x: mx.argsort(x, axis=1), lambda x: np.argsort(x, 1, "stable")),
@@ -25,9 +26,31 @@ SORTS = {
 @pytest.mark.parametrize("shape", [(MANY, 3, 2), (2, 3, *[2] * 10)], ids=["rows", "axes"])
 def test_a_sort_fits_the_grid(repaired, name, shape):
     (ours, theirs), x = SORTS[name], normal(shape, mx.float32)
-    sorts = [each["inputs"][0] for each in primitives(ours, x) if each["name"].endswith(("Sort", "Partition"))]
+    sorts = [each["inputs"][0] for each in primitives(ours, x) if each["name"].endswith(SORTING)]
     assert sorts and all(rows <= 65535 for rows, _ in sorts)
     np.testing.assert_array_equal(ours(x), theirs(exact(x)))
+
+
+@pytest.mark.parametrize("name", SORTS)
+def test_a_mapped_sort_fits_the_grid(repaired, name):
+    (ours, theirs), x = SORTS[name], normal((2, MANY, 1, 3), mx.float32)
+    mapped = mx.vmap(mx.vmap(ours), 1, 1)
+    assert all(each["inputs"][0][0] <= 65535 for each in primitives(mapped, x) if each["name"].endswith(SORTING))
+    np.testing.assert_array_equal(mapped(x).flatten(), theirs(exact(x).reshape(-1, 3)).ravel())
+
+
+def test_derivatives_of_a_mapped_sort(repaired, stock):
+    def first(x):
+        return mx.sort(x)[0] + mx.topk(x, 1, None).sum()
+
+    x = normal((4, 3), mx.float32)
+    for each in (
+        mx.vmap(mx.grad(first)),
+        mx.grad(lambda x: mx.vmap(first)(x).sum()),
+        mx.vmap(lambda x: mx.jvp(first, [x], [x])[1][0]),
+        mx.vmap(lambda x: x + first(mx.arange(3.0))),
+    ):
+        np.testing.assert_array_equal(each(x), stock(each)(x))
 
 
 @pytest.mark.parametrize("width", [12, 20, 28])
