@@ -25,7 +25,8 @@ from backend_cuda.step.reads import Reads, is_followed, layer_class
 _BY_NAME, _TEST = ("getattr", "hasattr", "setattr"), "isinstance"
 _BY_KEY, _WHOLE = ("__getitem__", "get"), ("items", "values", "copy")
 _IMPORTER = ("importlib._bootstrap", "_frozen_importlib")
-_LIBRARIES = sys.stdlib_module_names | {"mlx", "mlx_lm", "numpy"}
+_COMMON = sys.stdlib_module_names | {"numpy"}
+_LIBRARIES = _COMMON | {"mlx", "mlx_lm"}
 """Their code may take other branches in a trace, as mlx-lm's does for a batch's offsets. Each is tested for that."""
 
 Paths = Counter[tuple[CodeType, tuple[int, ...]]]
@@ -84,7 +85,7 @@ class Observer:
             self.reads.variable(vars(builtins), name, enter=False)
         for module, name, _ in placeholders.swaps():
             self.reads.variable(vars(module), name)
-        self.reads.reach(mx, mx.fast, mx.array, layer_class(), *self._roots)
+        self.reads.reach(mx, mx.fast, mx.array, layer_class(), *self.reads.hand_over(*self._roots))
 
     def note(self, method: Callable[..., None], *arguments: Any) -> bool:
         """Call a method of ``reads``, and say whether the step may still be compiled."""
@@ -99,16 +100,23 @@ class Observer:
         return not self.refusal
 
     def _enter(self, frame: FrameType, _event: str, _argument: Any) -> "_Frame | None":
-        """Leave out what our own code or an import statement calls, unless the step can reach that too."""
         code, module = frame.f_code, str(frame.f_globals.get("__name__"))
-        is_called = frame.f_back and type(frame.f_back.f_trace) is _Frame and not module.startswith(_IMPORTER)
-        if not (is_called or code in self.reads.codes) or code in self._known or not is_followed(module):
+        if code in self._known or not is_followed(module) or not self._is_the_step_s(frame, module):
             return None
         self.note(self.reads.call, code)
         is_optional = module.partition(".")[0] in _LIBRARIES or (self._paths is self._real and transforming())
         frame.f_trace = follower = _Frame(self, code, None if is_optional else self._paths, module != caches.MODULE)
         frame.f_trace_lines, frame.f_trace_opcodes = False, True
         return follower
+
+    def _is_the_step_s(self, frame: FrameType, module: str) -> bool:
+        """Tell the step's calls from those of our ops, which use the standard library more on their first run."""
+        caller = frame.f_back
+        if caller and caller.f_globals is globals() and caller.f_code.co_name == "reported":
+            caller = caller.f_back
+        if caller and type(caller.f_trace) is _Frame:
+            return frame.f_code in self.reads.codes or not module.startswith(_IMPORTER)
+        return frame.f_code in (self.reads.entries if module.partition(".")[0] in _COMMON else self.reads.codes)
 
 
 class _Frame:
@@ -169,7 +177,7 @@ def _report_hidden_arguments(undo: ExitStack) -> None:
     """Swap the functions that take an attribute's name as a value, or whose answer may be used with no branch."""
 
     def reporting(original: Callable[..., Any], names: Callable[..., Any]) -> Callable[..., Any]:
-        def function(*args: Any) -> Any:
+        def reported(*args: Any) -> Any:
             if type(caller := sys._getframe(1).f_trace) is not _Frame:
                 return original(*args)
             for name in names(*args):
@@ -178,7 +186,7 @@ def _report_hidden_arguments(undo: ExitStack) -> None:
                 caller.path.append(answer)
             return answer
 
-        return function
+        return reported
 
     def second(*args: Any) -> Any:
         return args[1:2]

@@ -8,8 +8,17 @@ change it, and what no instruction names costs nothing.
 import gc
 import sys
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterable, Sized
-from types import BuiltinFunctionType, CodeType, FunctionType, MethodWrapperType, ModuleType, WrapperDescriptorType
+from collections.abc import Collection, Hashable, Iterable
+from functools import partial
+from types import (
+    BuiltinFunctionType,
+    CodeType,
+    FunctionType,
+    MethodType,
+    MethodWrapperType,
+    ModuleType,
+    WrapperDescriptorType,
+)
 from typing import Any
 
 import mlx.core as mx
@@ -51,6 +60,8 @@ class Reads:
         self.guard = Guard()
         self.codes: set[CodeType] = set()
         """The code of every function that was reached or has run."""
+        self.entries: set[CodeType] = set()
+        """The code that ours hands over to: that of the roots, and of what our wrappers wrap."""
         self._ignore, self._items = frozenset((*ignore, *_ADDED_ON_DEMAND)), 0
         self._used: set[Hashable] = set()
         self._waiting = defaultdict[Hashable, list[Any]](list)
@@ -94,6 +105,16 @@ class Reads:
             self._used.add(key)
             self.reach(*self._waiting.pop(key, ()))
 
+    def hand_over(self, *callables: Any) -> list[Any]:
+        """Note the entries of what our code will call, and return it."""
+        for item in callables:
+            while type(item) in (MethodType, partial):
+                item = item.func if type(item) is partial else item.__func__
+            function = item if type(item) is FunctionType else getattr(type(item), "__call__", None)  # noqa: B004
+            if type(function) is FunctionType:
+                self.entries.add(function.__code__)
+        return list(callables)
+
     def reach(self, *items: Any) -> None:
         stack = list(items)
         while stack:
@@ -127,7 +148,7 @@ class Reads:
                 return [item.__self__]
             return _require(purity.is_pure(item), "calls", item)
         if not is_followed(kind.__module__):
-            return [getattr(item, name, None) for name in ("__wrapped__", "original")]
+            return self.hand_over(*(getattr(item, name, None) for name in ("__wrapped__", "original")))
         if kind in (WrapperDescriptorType, MethodWrapperType) and item.__name__ in _REFLECTION:
             self.attribute(item.__name__)
         if purity.is_immutable(kind):
@@ -144,7 +165,7 @@ class Reads:
 
     def _visit_function(self, function: FunctionType) -> Iterable[Any]:
         if not is_followed(function.__globals__.get("__name__")):
-            return [getattr(function, "__wrapped__", None)]
+            return self.hand_over(getattr(function, "__wrapped__", None))
         code, found = function.__code__, self._attributes(vars(function))
         self.guard.watch_referents(function)
         self._add_code(code)
@@ -189,7 +210,7 @@ class Reads:
             entries = self.guard.watch_entries(item, self._is_kept)
             arrays = [value for key, value in entries if type(value) is mx.array and self._is_kept(key)]
             return [*found, *arrays, *self._once_used(entries)]
-        if issubclass(kind, Sized) and not purity.is_python_class(kind):
+        if hasattr(kind, "__len__") and not purity.is_python_class(kind):
             self._count(len(item))
         if issubclass(kind, dict):
             entries = self.guard.watch_entries(item, self._is_kept)

@@ -93,6 +93,18 @@ def test_contexts_are_independent(backend, engine):
     assert list(map(list, interleaved)) == alone
 
 
+def test_the_first_engine_of_a_process_is_compiled(backend, checkpoints, tier):
+    source = f"""
+        import backend_cuda, edge0
+        engine = edge0.AutoEngine.from_pretrained({str(checkpoints(tier))!r})
+        engine.prefill([5, 6])
+        for token in range(3):
+            engine.step(token)
+        print(*backend_cuda.stats()["step"])
+        """
+    assert python(source, EDGE0_BACKEND=backend_cuda.stats()["backend"]).stdout.endswith("\ntraces replays\n")
+
+
 @pytest.mark.parametrize("host", [1, 0.05], ids=["in RAM", "on disk"])
 def test_streamed_experts_give_the_resident_result(backend, engine, checkpoints, tier, host, tmp_path):
     resident = forced(widen(engine()))

@@ -1,5 +1,6 @@
 """Whatever a step reads is either guarded, or keeps the step from being compiled."""
 
+import contextlib
 import contextvars
 import dataclasses
 import enum
@@ -16,6 +17,7 @@ import threading
 import time
 import types
 from collections import OrderedDict, defaultdict, deque, namedtuple
+from collections.abc import Sized
 from types import SimpleNamespace
 
 import mlx.core as mx
@@ -399,6 +401,29 @@ def test_a_recorder_that_names_no_attribute(record):
     for i in range(6):
         step(mx.array([i]))
         assert module.last.item() == 2 * i
+
+
+def test_what_our_ops_do_on_their_first_run_is_not_the_step_s():
+    """The step reaches the code of ``repr`` and of an ABC's hook, which are impure, but only our op runs them."""
+    settings, unseen = dataclasses.make_dataclass("Settings", ["scale"])(2), type("Unseen", (), {})
+    source = "lambda x: (repr(settings), issubclass(unseen, Sized)) and x"
+    ours = eval(source, {"__name__": "backend_cuda.op", "settings": settings, "unseen": unseen, "Sized": Sized})
+    step = backend_cuda.compile_step(lambda x: ours(x) * settings.scale * int(os.environ["STEERING"]))
+    assert step(mx.ones(1)).item() == 2
+    assert backend_cuda.stats()["step"] == {"traces": 1, "replays": 1}
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_step_behind_a_decorator_of_the_standard_library(nested):
+    plain = Plain(scale=1)
+    step = backend_cuda.compile_step(functools.partial(Decorator()(lambda x: x * plain.scale)))
+    step = backend_cuda.compile_step(lambda x, inner=step: inner(x)) if nested else step
+    for plain.scale in (1, 2):
+        assert step(mx.ones(1)).item() == plain.scale
+
+
+class Decorator(contextlib.ContextDecorator, contextlib.nullcontext):
+    pass
 
 
 def test_output_happens_once_a_call(capsys, caplog):
