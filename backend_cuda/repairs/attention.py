@@ -5,8 +5,18 @@ from typing import Any
 
 import mlx.core as mx
 
-from backend_cuda.repairs.common import MOST_BLOCKS, Op, fresh, in_pieces, reaches_cuda, rerouting, shape_of
+from backend_cuda.repairs.common import (
+    MOST_BLOCKS,
+    Op,
+    dense_heads,
+    fresh,
+    in_pieces,
+    reaches_cuda,
+    rerouting,
+    shape_of,
+)
 from backend_cuda.repairs.offsets import CACHE_STEP, capacities
+from backend_cuda.runtime.exporting import exporting
 from backend_cuda.runtime.tracing import transforming
 
 _FEW_QUERIES, _MOST_SEQUENCES = 3, MOST_BLOCKS // 32
@@ -22,6 +32,13 @@ def attention(original: Op) -> Op:
         stream = options.get("stream")
         if options.get("force_fused") and reaches_cuda(stream):
             del options["force_fused"]  # Metal fuses more shapes. Here each that has a fused kernel gets it anyway.
+        if type(q) is mx.array and q.ndim == 4 and (queries := shape_of(q)[2]) > 1 and reaches_cuda(stream):
+            if exporting():  # A function is repaired when it is imported.
+                return original(q, k, v, **options)
+            if q.itemsize == 2:  # cuDNN's results take the layout of their operands, and cannot be broadcast.
+                q = dense_heads(q, stream)
+                if not queries % _TILE and shape_of(k)[2:3] == (queries,) and transforming():
+                    k, v = dense_heads(k, stream), dense_heads(v, stream)
         out = original(q, k, v, **options)
         route = _route(out, k, v, options.get("mask"))
         if not (route and reaches_cuda(stream) and out.size):

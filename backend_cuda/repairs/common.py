@@ -8,6 +8,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from backend_cuda.repairs import stock
 from backend_cuda.runtime import backend, versions
 from backend_cuda.runtime.device import Stream
 from backend_cuda.runtime.launch import fixed_shapes
@@ -59,6 +60,14 @@ def as_rows(a: mx.array, axis: int | Sequence[int] | None) -> mx.array:
 def fresh(x: mx.array) -> mx.array:
     """Return a copy at the start of its own buffer. ``mx.contiguous`` keeps a view that fills most of its buffer."""
     return mx.concatenate([x, mx.zeros((0, *x.shape[1:]), x.dtype)])
+
+
+def dense_heads(x: mx.array, stream: Stream) -> mx.array:
+    """Return ``x`` with no gaps or repeats. Attention layers put heads before tokens, and that needs no copy."""
+    if x.ndim != 4 or shape_of(x)[2] == 1:
+        return mx.contiguous(x, stream=stream)
+    tokens = mx.contiguous(stock.transpose(x, (0, 2, 1, 3), stream=stream), stream=stream)
+    return stock.transpose(tokens, (0, 2, 1, 3), stream=stream)
 
 
 def unfused(op: Op, x: mx.array) -> mx.array:

@@ -3,7 +3,7 @@
 Before 0.32.5, MLX keeps cuDNN's plans by a key that lacks the spread, so such a convolution may run another's plan.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -26,8 +26,11 @@ def transposed(original: Op) -> Op:
 
 
 def general(original: Op) -> Op:
-    """Unless the convolution is a transposed one, spread and flip in plain ops, which leaves an ordinary one."""
-    plain = forward(original)
+    return as_ordinary(original, forward(original), lambda *_: True) if IS_EARLY else original
+
+
+def as_ordinary(original: Op, ordinary: Op, applies: Callable[[mx.array, mx.array], bool]) -> Op:
+    """Return a ``conv_general`` that spreads and flips in plain ops, and leaves the rest to ``ordinary``."""
 
     def conv_general(
         input: mx.array,
@@ -43,21 +46,15 @@ def general(original: Op) -> Op:
         stream: Stream = None,
     ) -> mx.array:
         out = original(input, weight, stride, padding, kernel_dilation, input_dilation, groups, flip, stream=stream)
-        if not reaches_cuda(stream):
+        if not (applies(input, weight) and reaches_cuda(stream)):
             return out
-        steps = _each_axis(input_dilation, input)
-        if flip and max(_each_axis(stride, input)) == 1:
-            settings = stride, padding, kernel_dilation, steps, groups, True
-            batch = _free_batch(input, out, weight, steps)
-            return _in_batch(batch, lambda x: original(x, weight, *settings), input, out, stream)
-        if flip or max(steps) > 1:
+        if max(steps := each_axis(input_dilation, input)) > 1 or flip:
             with rerouting(stream):
-                input = _spread(input, steps)
-                weight = mx.flip(weight, list(range(1, len(steps) + 1))) if flip else weight
-        ordinary = plain(input, weight, stride, padding, kernel_dilation, 1, groups, stream=stream)
-        return ordinary if ordinary.shape == out.shape else out  # MLX crops for negative padding before it spreads.
+                input, weight = spread(input, steps), flipped(weight) if flip else weight
+        plain = ordinary(input, weight, stride, padding, kernel_dilation, 1, groups, stream=stream)
+        return plain if plain.shape == out.shape else out  # MLX crops for negative padding before it spreads.
 
-    return conv_general if IS_EARLY else original
+    return conv_general
 
 
 def _repaired(original: Op, is_transposed: bool) -> Op:
@@ -68,13 +65,16 @@ def _repaired(original: Op, is_transposed: bool) -> Op:
         if not ((is_transposed or transforming()) and reaches_cuda(stream)):
             return out
         small, large = (input, out) if is_transposed else (out, input)
-        batch = _free_batch(small, large, weight, _each_axis(stride, input))
-        return _in_batch(batch, lambda x: original(x, weight, stride, *args, **kwargs), input, out, stream)
+        if not (extra := _free_batch(small, large, weight, each_axis(stride, input)) - len(input)):
+            return out
+        with rerouting(stream):
+            padded = mx.pad(input, [(0, extra), *[(0, 0)] * (input.ndim - 1)])
+            return original(padded, weight, stride, *args, **kwargs)[: len(input)]
 
     return convolve if IS_EARLY else original
 
 
-def _each_axis(setting: int | Sequence[int], x: mx.array) -> Shape:
+def each_axis(setting: int | Sequence[int], x: mx.array) -> Shape:
     values = (setting,) if isinstance(setting, int) else tuple(setting) or (1,)
     return values * (x.ndim - 2 if len(values) == 1 else 1)
 
@@ -89,15 +89,12 @@ def _free_batch(small: mx.array, large: mx.array, weight: mx.array, steps: Shape
     return batch
 
 
-def _in_batch(batch: int, convolve: Op, x: mx.array, out: mx.array, stream: Stream) -> mx.array:
-    if batch == len(x):
-        return out
-    with rerouting(stream):
-        return convolve(mx.pad(x, [(0, batch - len(x)), *[(0, 0)] * (x.ndim - 1)]))[: len(x)]
-
-
-def _spread(x: mx.array, steps: Shape) -> mx.array:
+def spread(x: mx.array, steps: Shape) -> mx.array:
     for axis, step in enumerate(steps, 1):
         spaced = mx.stack([x, *[mx.zeros_like(x)] * (step - 1)], axis + 1).flatten(axis, axis + 1)
         x = spaced[(*[slice(None)] * axis, slice((x.shape[axis] - 1) * step + 1))]
     return x
+
+
+def flipped(weight: mx.array) -> mx.array:
+    return mx.flip(weight, list(range(1, weight.ndim - 1)))

@@ -43,7 +43,9 @@ def gather_mm(original: Op) -> Op:
             is_swapped = is_swapped or b.size < transposes.LARGE  # A wrong guess costs a copy.
             a, b = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
             a, b = _dense(a.astype(out.dtype)), b.astype(out.dtype)
-            b = _dense(b.swapaxes(-1, -2)).swapaxes(-1, -2) if is_swapped else _dense(b)
+            b = _dense(b.swapaxes(-1, -2) if is_swapped else b)
+            b = mx.contiguous(b) if b.size < transposes.LARGE else b  # One value, broadcast, has no gaps either.
+            b = b.swapaxes(-1, -2) if is_swapped else b
             operands = a, b, lhs_indices, rhs_indices
             if is_sorted or not is_swapped or a.shape[-2] > 1 or b.ndim > 3 or 1 in b.shape[-2:]:
                 return _grouped(original, is_sorted, *operands).reshape(out.shape)

@@ -5,14 +5,12 @@ from typing import Any
 
 import mlx.core as mx
 
-from backend_cuda.repairs import stock
-from backend_cuda.repairs.common import Op, reaches_cuda, rerouting, shape_of, unfused
+from backend_cuda.repairs.common import Op, dense_heads, reaches_cuda, rerouting, shape_of, unfused
 from backend_cuda.runtime.exporting import exporting
 from backend_cuda.runtime.tracing import transforming
 
 _DEEP, _FEW_ANGLES = 128, 32
 """With this many sequences and heads, and fewer angles, MLX's blocks may be deeper than CUDA allows."""
-_HEADS_FIRST = (0, 2, 1, 3)
 
 
 def rope(original: Op) -> Op:
@@ -24,7 +22,7 @@ def rope(original: Op) -> Op:
         if dims // 2 * shape[-2] < _FEW_ANGLES and shape[0] * -(-prod(shape[1:-2]) // 4) >= _DEEP:
             with rerouting(stream):
                 return unfused(lambda x: original(x, dims, **options), a)
-        out = original(_dense(a, stream), dims, **options)
+        out = original(dense_heads(a, stream), dims, **options)
         if not transforming():
             return out
         with rerouting(stream):
@@ -33,17 +31,9 @@ def rope(original: Op) -> Op:
     return rope
 
 
-def _dense(x: mx.array, stream: Any) -> mx.array:
-    """Attention layers transpose just before this, so that undoing it needs no copy."""
-    if x.ndim != 4 or shape_of(x)[2] == 1:
-        return mx.contiguous(x, stream=stream)
-    tokens = mx.contiguous(stock.transpose(x, _HEADS_FIRST, stream=stream), stream=stream)
-    return stock.transpose(tokens, _HEADS_FIRST, stream=stream)
-
-
 @mx.custom_function
 def _dense_gradient(x: mx.array) -> mx.array:
     return x
 
 
-_dense_gradient.vjp(lambda _x, cotangent, _out: _dense(cotangent, None))
+_dense_gradient.vjp(lambda _x, cotangent, _out: dense_heads(cotangent, None))

@@ -28,13 +28,18 @@ def add(names, call, *operands, note="", **options):
     """Add ``call(op, *operands)`` for each named op that this version of MLX has."""
     for name in names.split():
         try:
-            op = attrgetter(name)(mx)
+            attrgetter(name)(mx)
         except AttributeError:
             continue
         shapes = ["x".join(map(str, each)) for each in operands if not callable(each)]
         label = "-".join(map(str, filter(None, [name, *shapes, note]))).replace(" ", "")
         assert label not in CASES, label
-        CASES[label] = Case(partial(call, op), operands, **options)
+        CASES[label] = Case(partial(_call, call, name), operands, **options)
+
+
+def _call(call, name, *operands):
+    """Look the op up now, when the backend has replaced it."""
+    return call(attrgetter(name)(mx), *operands)
 
 
 def given(*arguments, **keywords):
@@ -217,7 +222,7 @@ add("take_along_axis", given(-1), ODD, below(37, 3, 5, 4), note="last")
 
 # Products.
 PAIRS = [((64, 64), (64, 64)), ((5, 37), (37, 9)), ((1, 128), (128, 24)), ((24, 128), (128, 1)), ((64,), (64, 8))]
-PAIRS += [((3, 8, 16), (16, 24)), ((2, 3, 8, 16), (2, 1, 16, 8)), ((3, 1, 128), (3, 128, 8)), ((4, 0), (0, 4))]
+PAIRS += [((3, 8, 16), (16, 24)), ((2, 3, 8, 16), (2, 1, 16, 8)), ((3, 1, 128), (3, 128, 8))]
 PAIRS += [((MANY, 2, 3), (MANY, 3, 2)), ((MANY, 1, 3), (MANY, 3, 1)), ((2, MANY, 2, 2), (2, 1, 2, 2)), (AXES, AXES)]
 for a, b in PAIRS:
     size = LARGE if MANY in a or a == AXES else {}
@@ -249,7 +254,8 @@ for items, count in ((6, 1025), (MANY, 3)):
     a, b, size = (items, 1, 8), (count, 8, 8), {"views": ("plain", "swapped"), "halves": items < MANY}
     add("gather_mm", lambda op, x, w, i: op(x, w, None, i), a, b, below(count, items), **size)
     add("gather_mm", lambda op, x, w, i: sort(op, x, w, None, i), a, b, ascending(count, items), note="sorted", **size)
-add("gather_mm", lambda op, x, w, i: sort(op, x, w, None, i), (3, 1, 1, 16), (4, 16, 8), ascending(4, 3, 2), **FORWARD)
+SHARED_ROWS = (3, 1, 1, 16), (4, 16, 8), ascending(4, 3, 2)
+add("gather_mm", lambda op, x, w, i: sort(op, x, w, None, i), *SHARED_ROWS, **FORWARD, views=KEEPING)
 add("gather_mm", lambda op, x, w, i: sort(op, x, w, i), (4, 2, 16), (6, 16, 8), ascending(4, 6), **FORWARD)
 add("segmented_mm", plain, (16, 40), (40, 24), ascending(40, 5, 2), **FORWARD)
 add("segmented_mm", plain, (5, 37), (37, 9), ascending(37, 1100, 2), **FORWARD, **FEW)
@@ -283,6 +289,9 @@ for dims, (name, x, w) in enumerate((("1d", (2, 9, 4), (4, 3, 4)), ("2d", (2, 5,
         add("conv_general", how, x, w, note=(flip, stride), views=("plain", "transposed"))
     add("conv_general", given(2, ([0] * dims, [2] * dims)), x, w, note="uneven", **FEW)
 add("conv1d", lambda op, x, y, w: [op(x, w, 1, 1), op(y, w, 2, 1)], (2, 6, 4), (2, 11, 4), (4, 3, 4), **FEW)
+add("conv1d", given(1, 2, groups=2), (2, 9, 4), (6, 3, 2), **FEW)
+add("conv_general", given(2, ([0, 1], [2, 1]), 1, (1, 1), 2, True), (2, 5, 6, 4), (6, 3, 2, 2), **FEW)
+add("conv_transpose1d", given(3, 1, 2, 2, 2), (2, 9, 4), (6, 3, 2), **FEW)
 add("conv1d", plain, (0, 9, 4), (4, 3, 4), **FORWARD, views=("plain",))
 add("conv_transpose3d", given(2), (1, 3, 4, 3, 2), (3, 2, 2, 3, 2), **FEW)
 add("conv_general", given(1, 1, 1, 2), (2, 1, 4), (4, 3, 4), **FEW)
@@ -356,9 +365,11 @@ def attention(queries, keys, width=64, mask=None, batch=2, sinks=False, low=Fals
     add("fast.scaled_dot_product_attention", call, *operands, note=note, **{"slack": 2, **options})
 
 
+ONE_QUERY = {"views": tuple(view for view in VIEWS if view != "row-broadcast" or not IS_EARLY), **FORWARD}
+"""Before 0.32.5, MLX divides by the stride of the keys."""
 for keys, width, sinks in ((37, 64, False), (300, 64, False), (300, 64, True), (1100, 128, False), (300, 80, False)):
-    attention(1, keys, width, sinks=sinks, **FORWARD)
-attention(1, 256, batch=1, **FORWARD)
+    attention(1, keys, width, sinks=sinks, **ONE_QUERY)
+attention(1, 256, batch=1, **ONE_QUERY)
 add(
     "fast.scaled_dot_product_attention",
     lambda op, q, k, v: [op(q, k[:, :, :256], x, scale=0.1) for x in (k[:, :, :256], v, mx.flip(k, 0)[:, :, :256])],

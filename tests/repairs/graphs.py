@@ -2,6 +2,7 @@
 
 import io
 import re
+from unittest import mock
 
 import mlx.core as mx
 
@@ -11,7 +12,8 @@ from backend_cuda.runtime import stock
 def primitives(function, *arrays, named=None):
     """Return the exported primitives, each with its ``name``, ``arguments``, and the shapes of its ``inputs``."""
     records = []
-    stock.export_function(records.append, function, *arrays)
+    with mock.patch.object(mx, "contiguous", lambda x, **_: x):  # MLX cannot export it.
+        stock.export_function(records.append, function, *arrays)
     found = (each for each in records if each["type"] == "primitive" and named in (None, each["name"]))
     return [{**each, "inputs": [tuple(shape) for _, shape, _ in each["inputs"]]} for each in found]
 

@@ -4,7 +4,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 from oracle import exact, normal
-from repairs.graphs import names
+from repairs.graphs import drawn, names
 
 WINDOWS = {
     "slice": lambda x: x[:, :, 100:400],
@@ -62,7 +62,7 @@ def test_the_gradient_at_low_scores(repaired, stock, mask):
     def gradient(q, k, v):
         return mx.grad(lambda q: attend(q, k, v, mask=mask).astype(mx.float32).sum())(q)
 
-    assert "Pad" in names(gradient, q, k, v) and mx.isfinite(gradient(q, k, v)).all()
+    assert "Pad" in drawn(gradient(q, k, v)) and mx.isfinite(gradient(q, k, v)).all()
     assert_close(gradient(q, k, v)[..., 1:], stock, lambda *x: gradient(*x)[..., 1:], q, k, v, tolerance=0.2)
 
 
@@ -70,6 +70,23 @@ def test_the_gradient_at_low_scores(repaired, stock, mask):
 def test_force_fused_takes_what_metal_fuses(repaired, stock, queries, dtype):
     q, k = normal((1, 4, queries, 192), dtype), normal((1, 2, 40, 192), dtype, 2)
     assert_close(attend(q, k, k, force_fused=True), stock, attend, q, k, k)
+
+
+def test_queries_that_a_batch_shares(repaired, stock):
+    def function(q, k):
+        return attend(mx.broadcast_to(q, (2, 4, 9, 40)), k, k)
+
+    q, k = normal((9, 40), mx.float16), normal((2, 2, 37, 40), mx.float16, 2)
+    assert "Contiguous" in drawn(function(q, k))
+    assert_close(function(q, k), stock, function, q, k)
+
+
+def test_the_gradient_for_one_repeated_head_of_keys(repaired, stock):
+    def gradient(q, k):
+        return mx.grad(lambda k: attend(q, *[mx.repeat(k, 2, 1)] * 2, mask="causal").astype(mx.float32).sum())(k)
+
+    q, k = normal((1, 2, 128, 64), mx.float16), normal((1, 1, 128, 64), mx.float16, 2)
+    assert_close(gradient(q, k), stock, gradient, q, k, tolerance=3e-2)
 
 
 def test_more_sequences_than_the_grid_holds(repaired, stock):

@@ -11,7 +11,6 @@ from repairs.graphs import drawn, names, primitives
 
 from backend_cuda.repairs.common import IS_EARLY
 
-SORTING = "Sort", "Partition"
 SORTS = {
     "sort": (lambda x: mx.sort(x, 1), lambda x: np.sort(x, 1)),
     "argsort": (lambda x: mx.argsort(x, axis=1), lambda x: np.argsort(x, 1, "stable")),
@@ -22,12 +21,16 @@ SORTS = {
 }
 
 
+def assert_fits(sort, x):
+    shapes = [each["inputs"][0] for each in primitives(sort, x) if each["name"].endswith(("Sort", "Partition"))]
+    assert shapes and all(rows <= 65535 for rows, _ in shapes)
+
+
 @pytest.mark.parametrize("name", SORTS)
 @pytest.mark.parametrize("shape", [(MANY, 3, 2), (2, 3, *[2] * 10)], ids=["rows", "axes"])
 def test_a_sort_fits_the_grid(repaired, name, shape):
     (ours, theirs), x = SORTS[name], normal(shape, mx.float32)
-    sorts = [each["inputs"][0] for each in primitives(ours, x) if each["name"].endswith(SORTING)]
-    assert sorts and all(rows <= 65535 for rows, _ in sorts)
+    assert_fits(ours, x)
     np.testing.assert_array_equal(ours(x), theirs(exact(x)))
 
 
@@ -35,8 +38,8 @@ def test_a_sort_fits_the_grid(repaired, name, shape):
 def test_a_mapped_sort_fits_the_grid(repaired, name):
     (ours, theirs), x = SORTS[name], normal((2, MANY, 1, 3), mx.float32)
     mapped = mx.vmap(mx.vmap(ours), 1, 1)
-    assert all(each["inputs"][0][0] <= 65535 for each in primitives(mapped, x) if each["name"].endswith(SORTING))
-    np.testing.assert_array_equal(mapped(x).flatten(), theirs(exact(x).reshape(-1, 3)).ravel())
+    assert_fits(mapped, x)
+    np.testing.assert_array_equal(exact(mapped(x)).ravel(), theirs(exact(x).reshape(-1, 3)).ravel())
 
 
 def test_derivatives_of_a_mapped_sort(repaired, stock):

@@ -1,12 +1,14 @@
 """``gather_mm``, ``matmul``, ``addmm`` and convolutions."""
 
+from unittest import mock
+
 import mlx.core as mx
 import numpy as np
 import pytest
 from oracle import exact, normal
 from repairs.graphs import drawn, names, primitives
 
-from backend_cuda.repairs import convolution, gather_mm, products
+from backend_cuda.repairs import convolution, gather_mm, groups, products
 
 
 def floats(*shapes):
@@ -89,3 +91,25 @@ def test_transposed_convolutions_that_differ_only_in_stride(repaired, stock, mon
         assert node["inputs"][0][0] == (batch if convolution.IS_EARLY else 2)
         wanted = stock(mx.conv_transpose1d)(x, w, stride)
         np.testing.assert_allclose(mx.conv_transpose1d(x, w, stride=stride), wanted, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "convolve",
+    [
+        lambda x, w: mx.conv1d(x, w, 3, 2, 2, 2),
+        lambda x, w: mx.conv1d(x, w, padding=1, groups=2),
+        lambda x, w: mx.conv_transpose1d(x, w, 2, 1, output_padding=1, groups=2),
+        lambda x, w: mx.conv_general(x, w, 2, ([0], [2]), 2, 1, 2, True),
+    ],
+)
+def test_grouped_convolutions_and_their_gradients(repaired, stock, convolve):
+    def both(x, w):
+        [out], gradients = mx.vjp(convolve, [x, w], [convolve(x, w)])
+        return [out, *gradients]
+
+    x, w = floats((2, 19, 4), (6, 3, 2))
+    with mock.patch.object(groups, "_transposed", wraps=groups._transposed) as route:
+        results = both(x, w)
+    assert route.called
+    for got, wanted in zip(results, stock(both)(x, w), strict=True):
+        np.testing.assert_allclose(exact(got), exact(wanted), atol=1e-3)
