@@ -290,7 +290,7 @@ for dims, (name, x, w) in enumerate((("1d", (2, 9, 4), (4, 3, 4)), ("2d", (2, 5,
     add("conv_general", given(2, ([0] * dims, [2] * dims)), x, w, note="uneven", **FEW)
 add("conv1d", lambda op, x, y, w: [op(x, w, 1, 1), op(y, w, 2, 1)], (2, 6, 4), (2, 11, 4), (4, 3, 4), **FEW)
 add("conv1d", given(1, 2, groups=2), (2, 9, 4), (6, 3, 2), **FEW)
-add("conv_general", given(2, ([0, 1], [2, 1]), 1, (1, 1), 2, True), (2, 5, 6, 4), (6, 3, 2, 2), **FEW)
+add("conv_general", given(2, ([2, 1], [2, 1]), 1, (1, 1), 2, True), (2, 5, 6, 4), (6, 3, 2, 2), **FEW)
 add("conv_transpose1d", given(3, 1, 2, 2, 2), (2, 9, 4), (6, 3, 2), **FEW)
 add("conv1d", plain, (0, 9, 4), (4, 3, 4), **FORWARD, views=("plain",))
 add("conv_transpose3d", given(2), (1, 3, 4, 3, 2), (3, 2, 2, 3, 2), **FEW)

@@ -99,7 +99,7 @@ def test_transposed_convolutions_that_differ_only_in_stride(repaired, stock, mon
         lambda x, w: mx.conv1d(x, w, 3, 2, 2, 2),
         lambda x, w: mx.conv1d(x, w, padding=1, groups=2),
         lambda x, w: mx.conv_transpose1d(x, w, 2, 1, output_padding=1, groups=2),
-        lambda x, w: mx.conv_general(x, w, 2, ([0], [2]), 2, 1, 2, True),
+        lambda x, w: mx.conv_general(x, w, 2, ([1], [1]), 2, 1, 2, True),
     ],
 )
 def test_grouped_convolutions_and_their_gradients(repaired, stock, convolve):
