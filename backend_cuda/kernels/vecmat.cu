@@ -1,7 +1,7 @@
 // x @ w for weights that are quantized along the output, such as a KV cache's values. Plain float32 arithmetic.
 //
 // A block makes TOKENS x 64 outputs: 8 threads across the columns, and the rest down K.
-// Parameters: those of product.cuh; COLUMNS, the rows of x per block; WARPS.
+// Parameters: those of product.cuh; COLUMNS, the rows of x per block; WARPS; PRECISE, or else weights are rounded to X.
 #include "share.cuh"
 
 constexpr int TOKENS = COLUMNS, THREADS = 32 * WARPS;
@@ -19,7 +19,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 
   float sums[TOKENS][8] = {};
   _Pragma("unroll 4") for (int row = threadIdx.x / 8; row < k; row += THREADS / 8) {
-    const auto values = w.from_row(row).dequantize(unit);
+    auto values = w.from_row(row).dequantize(unit);
+    UNROLL for (int i = 0; i < 8 * !PRECISE; ++i) values.at[i] = X(values.at[i]);
     UNROLL for (int j = 0; j < TOKENS; ++j) {
       const float activation = x_rows[j][row];
       UNROLL for (int i = 0; i < 8; ++i) sums[j][i] = fmaf(activation, values.at[i], sums[j][i]);

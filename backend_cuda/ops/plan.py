@@ -11,6 +11,7 @@ from backend_cuda.runtime.probe import Gpu
 MOST_STAGES = 2
 SMALL_MATRIX = 1 << 22
 _SUMS_BYTES = 17000
+_METAL_ROUNDS_FROM = 4  # Rows of an untransposed product, from which Metal rounds each weight to half precision.
 
 
 @dataclass(frozen=True)
@@ -126,7 +127,8 @@ def _is_worth_routing(problem: Problem) -> bool:
 def _untransposed(problem: Problem, gpu: Gpu) -> Plan:
     routed = _is_worth_routing(problem)
     if not routed and problem.m <= 16:
-        return Plan("vecmat", columns=1 if problem.m == 1 else 4, warps=8, rows=8)
+        rounds = problem.m >= _METAL_ROUNDS_FROM and problem.x_dtype != mx.float32 and _may_round_weights(problem)
+        return Plan("vecmat", columns=1 if problem.m == 1 else 4, warps=8, rows=8, precise=not rounds)
     if not problem.gathered:
         return Plan("library")
     if tensor_terms(problem.x_dtype, gpu) or not _may_round_weights(problem) or problem.k % 32:

@@ -3,7 +3,7 @@
 import mlx.core as mx
 import numpy as np
 import pytest
-from oracle import DTYPES, assert_accurate, exact, normal, weights
+from oracle import DTYPES, assert_accurate, exact, normal, rounded, weights
 
 import backend_cuda
 from backend_cuda.synthetic.models import random_packed
@@ -26,6 +26,13 @@ def test_uneven_routes(kernels, format, dtype, items, k, n):
     assert_accurate(out, exact(x) @ w.dense[rhs], x.dtype)
     on_tensor_cores = dtype == "f16" or (dtype == "bf16" and not kernels.endswith("75"))
     assert backend_cuda.stats()["kernels"] == {"route": 1, "transposed" if on_tensor_cores else "vecmat": 1}
+
+
+def test_from_four_rows_weights_are_rounded_as_on_metal(kernels):
+    w, x = weights((64, 128), "4bit-g32"), normal((8, 64))
+    out = mx.quantized_matmul(x, *w.packed, transpose=False, **w.keywords)
+    expected = rounded(exact(x) @ exact(rounded(w.dense, x.dtype)), x.dtype)
+    assert np.mean(exact(out) != exact(expected)) < 0.01
 
 
 @pytest.mark.parametrize(("items", "rows"), [(64, 1), (3, 19)])
