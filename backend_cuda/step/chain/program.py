@@ -21,6 +21,8 @@ from backend_cuda.step.graph import Node, Unsupported, walk
 
 LINE = 128
 """Buffers and counters start on their own cache lines, so that no line is read before it is complete."""
+MOST_SOURCE = 1 << 20
+"""Characters of generated code. NVRTC takes about half a minute for this many."""
 
 _MOST_PARAMETERS = 500  # Of 8 bytes, in the 4 KB that every driver allows.
 _SLOT = 52  # The first bit of an entry's slot.
@@ -67,6 +69,8 @@ class Program:
         self.shared_bytes = self._locals + locals_bytes
         if self.shared_bytes > gpu.shared_bytes:
             raise Unsupported("a sort or reduction too large for shared memory")
+        if sum(map(len, (*self.bodies, *self._steps))) > MOST_SOURCE:
+            raise Unsupported("a step whose code would take minutes to compile")
         self.blocks = sum(each.blocks for each in self.placed)
         self.scratch_bytes, self.counter_bytes = LINE, LINE * len(self.placed)
         self._table, self._weight_rows = self._tabulate()

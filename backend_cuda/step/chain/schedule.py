@@ -124,7 +124,12 @@ class Schedule:
         if node.op in ("dequantize", "take") and not self.time[node] and self._varies[node] and size(node) <= _SMALL:
             # Storing the embedding lets the first layer share its code with the others.
             return node.op == "dequantize" or (node.shape[-1:] > (256,) and node.dtype.size == 2)
-        return node.op in HEAVY or (node.op == "matmul" and reduced_length(node) > 0)
+        return node.op in HEAVY or (node.op == "matmul" and (reduced_length(node) > 0 or self._unrolls_a_product(node)))
+
+    def _unrolls_a_product(self, node: Node) -> bool:
+        """Short products are unrolled where they are read, so the code of a chain of them would grow exponentially."""
+        behind = cone(node.inputs, self._home.__contains__)
+        return any(each.op == "matmul" and each not in self._home for each in behind)
 
     def _joins(self, node: Node) -> Phase | None:
         homes = [self._home[each] for each in node.inputs if each in self._home]

@@ -16,6 +16,7 @@ from backend_cuda.runtime import device
 from backend_cuda.runtime.probe import Gpu
 from backend_cuda.step import chain
 from backend_cuda.step.chain import products
+from backend_cuda.step.graph import Unsupported
 from backend_cuda.step.trace import trace
 
 pytestmark = pytest.mark.usefixtures("uncompiled")
@@ -125,6 +126,15 @@ def test_lora_and_unquantized_layers(kernels):
             module.lora_b = normal(module.lora_b.shape, mx.float32) / 8
     mx.eval(model.eval().parameters())
     assert_matches(*step(model))
+
+
+def test_a_chain_of_short_products_takes_little_code(cpu, monkeypatch):
+    w, gpu = normal((24, 24), mx.float32), Gpu(90, 132, 227 * 1024)
+    outputs = trace(lambda arrays, _: [mx.tanh(mx.tanh(mx.tanh(arrays[0] @ w) @ w) @ w) @ w], [mx.ones((1, 24))])
+    assert len(chain.program.Program(outputs, gpu).source) < 200_000
+    monkeypatch.setattr(chain.program, "MOST_SOURCE", 1000)
+    with pytest.raises(Unsupported, match="minutes to compile"):
+        chain.program.Program(outputs, gpu)
 
 
 def test_more_layers_and_a_longer_cache_need_no_more_code(cpu):
