@@ -14,7 +14,7 @@ from backend_cuda.runtime import backend, device, pacing
 from backend_cuda.runtime.counters import count
 from backend_cuda.runtime.probe import Gpu
 from backend_cuda.runtime.tracing import transforming
-from backend_cuda.step import agreement, caches
+from backend_cuda.step import agreement, caches, weights
 from backend_cuda.step.graph import MOST_TOKENS, Unsupported
 from backend_cuda.step.guard import Guard
 from backend_cuda.step.history import FIRST_KINDS, History
@@ -184,6 +184,9 @@ class Steps:
         rewind = caches.checkpoint(call.cache)
         result, observer = self._observe(call, roots)
         guard, owner = observer.reads.guard, roots[0]
+        if not weights.can_load(observer.reads.arrays):
+            count("step", "declined: lazy weights that do not fit in memory")
+            return result
         try:
             program = guard.holds(owner) and (observer.refusal or _build(call, session, observer, result))
             if not (program and guard.holds(owner)):

@@ -62,6 +62,7 @@ class Reads:
         """The code of every function that was reached or has run."""
         self.entries: set[CodeType] = set()
         """The code that ours hands over to: that of the roots, and of what our wrappers wrap."""
+        self.arrays: list[Any] = []
         self._ignore, self._items = frozenset((*ignore, *_ADDED_ON_DEMAND)), 0
         self._used: set[Hashable] = set()
         self._waiting = defaultdict[Hashable, list[Any]](list)
@@ -199,6 +200,7 @@ class Reads:
             self._count(item.nbytes // _NUMPY_BYTES_PER_ITEM)
         if issubclass(kind, mx.array) or (issubclass(kind, np.ndarray) and not item.dtype.hasobject):
             self.guard.watch_array(item)
+            self.arrays.append(item)
             if not purity.is_python_class(kind):
                 return [kind]
         else:

@@ -1,4 +1,4 @@
-"""Kernels read a weight row by row, from a 16-byte boundary. One that lies otherwise is copied, but only once."""
+"""Get weights ready for kernels, which read them row by row from a 16-byte boundary. None is copied twice."""
 
 import ctypes
 from collections.abc import Sequence
@@ -7,11 +7,16 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import mlx.core as mx
+import psutil
 
+from backend_cuda.experts import streamed
 from backend_cuda.ops.rows import copy_rows
-from backend_cuda.runtime import addresses, stock
+from backend_cuda.runtime import addresses, device, memory, stock
 from backend_cuda.runtime.probe import Gpu
 from backend_cuda.runtime.tracing import is_computed, native, transforming
+
+_LOADABLE = 0.75
+"""Of the free memory. Making weights takes more than holding them."""
 
 
 def unview(arrays: Sequence[Any]) -> None:
@@ -26,6 +31,15 @@ def unview(arrays: Sequence[Any]) -> None:
         for matrix in matrices.values():
             stock.setitem(matrix, ..., mx.contiguous(matrix))
         stock.eval(computed)
+
+
+def can_load(arrays: Sequence[Any]) -> bool:
+    """Say whether the lazy ones fit in memory. A program that only looks at shapes may build a model that does not."""
+    lazy = (x for x in arrays if isinstance(x, mx.array) and not is_computed(x) and not streamed.any_streams(x))
+    if not (needed := sum(x.nbytes for x in lazy)):
+        return True
+    free = memory.free_on_gpu() if device.target() else psutil.virtual_memory().available
+    return bool(needed <= _LOADABLE * (free + mx.get_cache_memory()))
 
 
 @dataclass

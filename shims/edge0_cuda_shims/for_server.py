@@ -47,7 +47,7 @@ def _make_sampler(original: Function) -> Function:
 
     @wraps(original)
     def make_sampler(args: Any, tokenizer: Any) -> _Sampler:
-        sampler = _Sampler(original(args, tokenizer), args.logprobs or args.top_logprobs > 0)
+        sampler = _Sampler(original(args, tokenizer), getattr(args, "logprobs", True) or args.top_logprobs > 0)
         if args.sampling.xtc_probability:  # It tosses one coin for all rows, and depends on the tokenizer.
             return sampler
         return alike.setdefault((astuple(args.sampling), sampler.reports), sampler)

@@ -179,6 +179,12 @@ def test_unused_lazy_weights_stay_unloaded(twins, tmp_path):
     assert mx.get_active_memory() - before < 1 << 22
 
 
+def test_a_model_too_large_to_load_can_still_give_its_shapes(twins):
+    weight = mx.random.normal((1 << 20, 1 << 20))
+    assert backend_cuda.compile_step(lambda x: x @ weight)(mx.ones((1, 1 << 20))).shape == (1, 1 << 20)
+    assert twins.reasons() == ["declined: lazy weights that do not fit in memory"]
+
+
 def test_a_trace_on_one_thread_invalidates_nothing_on_another(twins):
     pair, inside, threads = twins("llama"), threading.Event(), []
     pair.decode(3)
