@@ -128,13 +128,13 @@ def test_lora_and_unquantized_layers(kernels):
     assert_matches(*step(model))
 
 
-def test_a_chain_of_short_products_takes_little_code(cpu, monkeypatch):
-    w, gpu = normal((24, 24), mx.float32), Gpu(90, 132, 227 * 1024)
-    outputs = trace(lambda arrays, _: [mx.tanh(mx.tanh(mx.tanh(arrays[0] @ w) @ w) @ w) @ w], [mx.ones((1, 24))])
-    assert len(chain.program.Program(outputs, gpu).source) < 200_000
+def test_short_products_do_not_unroll_into_each_other(cpu, monkeypatch):
+    sizes = {"hidden_size": 32, "moe_intermediate_size": 32, "head_dim": 8, "num_hidden_layers": 1}
+    outputs, *_ = step(tiny_models.build("qwen3_moe", quantized=False, **sizes))
+    assert len(chain.program.Program(outputs, Gpu(90, 132, 227 * 1024)).source) < chain.program.MOST_SOURCE
     monkeypatch.setattr(chain.program, "MOST_SOURCE", 1000)
     with pytest.raises(Unsupported, match="minutes to compile"):
-        chain.program.Program(outputs, gpu)
+        chain.program.Program(outputs, Gpu(90, 132, 227 * 1024))
 
 
 def test_more_layers_and_a_longer_cache_need_no_more_code(cpu):
