@@ -12,7 +12,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from backend_cuda.ops.autodiff import differentiable, or_zeros
+from backend_cuda.ops.autodiff import differentiable, or_zeros, without_derivative
 from backend_cuda.repairs import stock, transposes
 from backend_cuda.repairs.common import IS_EARLY, Op, in_pieces, reaches_cuda, rerouting
 from backend_cuda.runtime.device import Stream
@@ -20,6 +20,7 @@ from backend_cuda.runtime.exporting import exporting
 from backend_cuda.runtime.tracing import transforming
 
 _MOST_MATRICES, _MOST_BYTES = 1024, 2**31 - 1
+_NO_GRADIENT = "[gather_mm] Indices have no derivative. Pass them through stop_gradient."
 
 
 def gather_mm(original: Op) -> Op:
@@ -46,7 +47,10 @@ def gather_mm(original: Op) -> Op:
             b = _dense(b.swapaxes(-1, -2) if is_swapped else b)
             b = mx.contiguous(b) if b.size < transposes.LARGE else b  # One value, broadcast, has no gaps either.
             b = b.swapaxes(-1, -2) if is_swapped else b
-            operands = a, b, lhs_indices, rhs_indices
+            indices = (
+                x if x is None else without_derivative(x, ValueError, _NO_GRADIENT) for x in (lhs_indices, rhs_indices)
+            )
+            operands = a, b, *indices
             if is_sorted or not is_swapped or a.shape[-2] > 1 or b.ndim > 3 or 1 in b.shape[-2:]:
                 return _grouped(original, is_sorted, *operands).reshape(out.shape)
             return (_with_grouped_gradient(original) if transforming() else original)(*operands).reshape(out.shape)
@@ -75,7 +79,7 @@ def _indices(given: mx.array | None, x: mx.array) -> mx.array:
     """MLX compiles a gather for each type of index, so keep to one."""
     if given is None:
         return mx.arange(prod(x.shape[:-2]), dtype=mx.uint32).reshape(x.shape[:-2])
-    return mx.stop_gradient(given).astype(mx.uint32)
+    return given.astype(mx.uint32)
 
 
 def _grouped(

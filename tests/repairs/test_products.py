@@ -37,6 +37,18 @@ def test_gather_mm_and_its_gradient(repaired, rows, matrices, indices, is_sorted
         np.testing.assert_allclose(exact(ours), exact(theirs), atol=1e-4)
 
 
+@pytest.mark.parametrize("side", ["lhs_indices", "rhs_indices"])
+def test_gather_mm_has_no_gradient_for_indices(repaired, side):
+    a, b, scores = floats((4, 2, 8), (4, 8, 2), (4,))
+
+    def gradient(stop):
+        return mx.grad(lambda scores: mx.gather_mm(a, b, **{side: stop(mx.argsort(scores))}).sum())(scores)
+
+    assert not gradient(mx.stop_gradient).any()
+    with pytest.raises(ValueError, match="stop_gradient"):
+        gradient(lambda indices: indices)
+
+
 @pytest.mark.parametrize("limit", [2**31 - 1, 1100], ids=["whole", "in pieces"])
 def test_gather_mm_takes_only_its_sound_kernels(repaired, monkeypatch, limit):
     monkeypatch.setattr(gather_mm, "_MOST_BYTES", limit)
