@@ -54,7 +54,7 @@ def check(reports, selected, cases):
         assert (report["backend"], report["size"]) == (selected, len(reports))
         assert report["kernels" if selected == "cuda" else "reference"]
         declined = [count for key, count in report["step"].items() if key.startswith("declined")]
-        assert sum(declined) == 2 * len(cases) * (len(reports) > 1), report["step"]  # Each case's two last steps.
+        assert sum(declined) == 4 * len(cases) * (len(reports) > 1), report["step"]  # Each case has four steps.
         assert report["errors"] == dict.fromkeys(cases, pytest.approx(0, abs=1e-3))
 
 
