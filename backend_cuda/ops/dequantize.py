@@ -14,6 +14,7 @@ from backend_cuda.runtime.counters import count
 from backend_cuda.runtime.device import Stream
 from backend_cuda.runtime.launch import ceil_div, fixed_shapes, grid, kernel
 from backend_cuda.runtime.probe import Gpu
+from backend_cuda.runtime.tracing import mapping
 
 _THREADS, _STEPS = 256, 4
 
@@ -50,7 +51,7 @@ def dequantize(
     if biases is None:
         message = f"[dequantize] There is no gradient wrt the quantized weights or scales in {mode}."
         w, scales = (without_derivative(each, ValueError, message) for each in (w, scales))
-    return _function(format, out.dtype, gpu, stream)(w, scales, biases, global_scale)
+    return _function(format, out.dtype, None if mapping.depth else gpu, stream)(w, scales, biases, global_scale)
 
 
 def reference(packed: Packed, format: Format, dtype: mx.Dtype) -> mx.array:

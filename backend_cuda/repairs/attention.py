@@ -14,6 +14,7 @@ from backend_cuda.repairs.common import (
     reaches_cuda,
     rerouting,
     shape_of,
+    with_dense_gradient,
 )
 from backend_cuda.repairs.offsets import CACHE_STEP, capacities
 from backend_cuda.runtime.exporting import exporting
@@ -32,15 +33,16 @@ def attention(original: Op) -> Op:
         stream = options.get("stream")
         if options.get("force_fused") and reaches_cuda(stream):
             del options["force_fused"]  # Metal fuses more shapes. Here each that has a fused kernel gets it anyway.
+        by_cudnn = False  # Whether it may make a gradient.
         if type(q) is mx.array and q.ndim == 4 and (queries := shape_of(q)[2]) > 1 and reaches_cuda(stream):
             if exporting():  # A function is repaired when it is imported.
                 return original(q, k, v, **options)
             if q.itemsize == 2:  # cuDNN's results take the layout of their operands, and cannot be broadcast.
-                q = dense_heads(q, stream)
-                if not queries % _TILE and shape_of(k)[2:3] == (queries,) and transforming():
+                q, by_cudnn = dense_heads(q, stream), not queries % _TILE and transforming()
+                if by_cudnn and shape_of(k)[2:3] == (queries,):
                     k, v = dense_heads(k, stream), dense_heads(v, stream)
         out = original(q, k, v, **options)
-        route = _route(out, k, v, options.get("mask"))
+        route = _for_gradient if by_cudnn else _route(out, k, v, options.get("mask"))
         if not (route and reaches_cuda(stream) and out.size):
             return out
         with rerouting(stream):
@@ -51,11 +53,7 @@ def attention(original: Op) -> Op:
 
 def _route(out: mx.array, k: mx.array, v: mx.array, mask: Any) -> Op | None:
     (batch, _, queries, _), keys = shape_of(out), shape_of(k)[2]
-    if queries > _FEW_QUERIES:
-        has_half_tile = not queries % _TILE and keys % _TILE == _TILE // 2 and out.itemsize == 2
-        is_causal = type(mask) is str and mask == "causal"
-        return _over_whole_tiles if has_half_tile and not is_causal and transforming() else None
-    if type(mask) is mx.array:
+    if queries > _FEW_QUERIES or type(mask) is mx.array:
         return None
     if batch > _MOST_SEQUENCES:
         return _in_batches
@@ -72,6 +70,27 @@ def _in_batches(attend: Attend, q: mx.array, k: mx.array, v: mx.array) -> mx.arr
 def _over_copies(attend: Attend, q: mx.array, k: mx.array, v: mx.array) -> mx.array:
     """MLX reads the values as if their cache had the capacity of the keys'."""
     return attend(q, fresh(k), fresh(v))
+
+
+def _for_gradient(attend: Attend, q: mx.array, k: mx.array, v: mx.array) -> mx.array:
+    """cuDNN's gradient ignores a window, and MLX uses its plan again for a cotangent of another layout."""
+    options = dict(attend.keywords)
+    if (window := options.pop("window_size", -1)) > 0:
+        options["mask"] = _within(window, options.get("mask"), q.shape[2], k.shape[2])
+    attend = partial(attend.func, **options)
+    has_half_tile = k.shape[2] % _TILE == _TILE // 2 and not _is_causal(options.get("mask"))
+    return with_dense_gradient(_over_whole_tiles(attend, q, k, v) if has_half_tile else attend(q, k, v))
+
+
+def _is_causal(mask: Any) -> bool:
+    return type(mask) is str and mask == "causal"
+
+
+def _within(window: int, mask: Any, queries: int, keys: int) -> mx.array:
+    """Return the mask, which also hides the keys that are ``window`` or more away."""
+    ages = mx.arange(keys - queries, keys)[:, None] - mx.arange(keys)
+    seen = (ages < window) & (ages > (-1 if _is_causal(mask) else -window))
+    return mx.where(seen, mask, False if mask.dtype == mx.bool_ else -mx.inf) if isinstance(mask, mx.array) else seen
 
 
 def _over_whole_tiles(attend: Attend, q: mx.array, k: mx.array, v: mx.array) -> mx.array:

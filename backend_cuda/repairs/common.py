@@ -70,6 +70,15 @@ def dense_heads(x: mx.array, stream: Stream) -> mx.array:
     return stock.transpose(tokens, (0, 2, 1, 3), stream=stream)
 
 
+@mx.custom_function
+def with_dense_gradient(x: mx.array) -> mx.array:
+    """Return ``x``, whose cotangent will pass through :func:`dense_heads`."""
+    return x
+
+
+with_dense_gradient.vjp(lambda _x, cotangent, _out: dense_heads(cotangent, None))
+
+
 def unfused(op: Op, x: mx.array) -> mx.array:
     """Apply an op of ``mx.fast`` as MLX spells it in plain ops, which it does under ``mx.vmap``."""
     return mx.vmap(op)(mx.expand_dims(x, 0)).squeeze(0)

@@ -5,7 +5,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from backend_cuda.repairs.common import Op, dense_heads, reaches_cuda, rerouting, shape_of, unfused
+from backend_cuda.repairs.common import Op, dense_heads, reaches_cuda, rerouting, shape_of, unfused, with_dense_gradient
 from backend_cuda.runtime.exporting import exporting
 from backend_cuda.runtime.tracing import transforming
 
@@ -26,14 +26,6 @@ def rope(original: Op) -> Op:
         if not transforming():
             return out
         with rerouting(stream):
-            return _dense_gradient(out)
+            return with_dense_gradient(out)
 
     return rope
-
-
-@mx.custom_function
-def _dense_gradient(x: mx.array) -> mx.array:
-    return x
-
-
-_dense_gradient.vjp(lambda _x, cotangent, _out: dense_heads(cotangent, None))

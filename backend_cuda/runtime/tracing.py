@@ -1,6 +1,7 @@
 """Tell whether MLX is tracing."""
 
 import ctypes
+import threading
 from collections.abc import Callable
 from functools import cache, partial
 
@@ -12,6 +13,14 @@ from backend_cuda.runtime import stock
 def transforming() -> bool:
     """Say whether the caller is inside ``mx.compile``, ``mx.grad``, ``mx.vmap`` or another transformation."""
     return _probe()[0]()
+
+
+class _Mapping(threading.local):
+    depth = 0
+
+
+mapping = _Mapping()
+"""Counts this thread's running ``mx.vmap`` calls, on the versions of MLX where no kernel can be under one."""
 
 
 def is_traced(array: mx.array) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
-from backend_cuda.runtime import backend, probe
+from backend_cuda.runtime import backend, probe, versions
 from edge0_cuda_shims.patch import Patch, replacement
 
 Function = Callable[..., Any]
@@ -35,6 +35,26 @@ def _import_function(original: Function) -> Function:
         return (on_our_kernels(found[0]), found[1]) if type(found) is tuple else on_our_kernels(found)
 
     return import_function
+
+
+def _vmap(original: Function) -> Function:
+    """Before MLX 0.32.5, ``mx.vmap`` also walks into a custom function's body, and cannot map a kernel there."""
+    import mlx.core as mx
+
+    from backend_cuda.runtime.tracing import mapping
+
+    def vmap(fun: Function, in_axes: Any = 0, out_axes: Any = 0) -> Function:
+        @wraps(fun, updated=())
+        def counted(*args: Any) -> Any:
+            mapping.depth += 1
+            try:
+                return fun(*args)
+            finally:
+                mapping.depth -= 1
+
+        return original(counted if callable(fun) else fun, in_axes, out_axes)
+
+    return vmap if versions.numbers(mx.__version__) < (0, 32, 5) else original
 
 
 def _with_number_on_gpu(original: Function) -> Function:
@@ -90,6 +110,7 @@ PATCHES = [
     Patch("mlx.core", "qqmm", replacement("backend_cuda.ops.qqmm:qqmm")),
     Patch("mlx.core", "gather_qqmm", replacement("backend_cuda.ops.qqmm:gather_qqmm")),
     Patch("mlx.core", "dequantize", replacement("backend_cuda.ops.dequantize:dequantize")),
+    Patch("mlx.core", "vmap", _vmap),
     Patch("mlx.core", "quantize", replacement("backend_cuda.ops.quantize:quantize")),
     Patch("mlx.core", "array.__getitem__", replacement("backend_cuda.ops.indexing:getitem")),
     Patch("mlx.core", "take_along_axis", replacement("backend_cuda.ops.indexing:take_along_axis")),

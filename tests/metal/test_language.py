@@ -326,7 +326,7 @@ def test_atomics():
 
 @pytest.mark.parametrize("contiguous", [True, False])
 def test_shapes_and_strides(contiguous):
-    base = np.arange(120, dtype=np.float32).reshape(4, 5, 6)
+    base = np.arange(120, dtype=np.int32).reshape(4, 5, 6)  # A view of floats at an odd offset would be copied.
     view, expected = mx.array(base).transpose(2, 0, 1)[1:, :, 2:], base.transpose(2, 0, 1)[1:, :, 2:]
     source = """
         uint i = thread_position_in_grid.x;

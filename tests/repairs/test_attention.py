@@ -6,6 +6,8 @@ import pytest
 from oracle import exact, normal
 from repairs.graphs import drawn, names
 
+from backend_cuda.repairs.common import IS_EARLY
+
 WINDOWS = {
     "slice": lambda x: x[:, :, 100:400],
     "end of a prefix": lambda x: x[..., :400, :][..., -256:, :],
@@ -64,6 +66,29 @@ def test_the_gradient_at_low_scores(repaired, stock, mask):
 
     assert "Pad" in drawn(gradient(q, k, v)) and mx.isfinite(gradient(q, k, v)).all()
     assert_close(gradient(q, k, v)[..., 1:], stock, lambda *x: gradient(*x)[..., 1:], q, k, v, tolerance=0.2)
+
+
+def test_the_gradient_for_cotangents_of_two_layouts(repaired, stock):
+    q, k, v, cotangent = (normal((1, 2, 128, 64), mx.float16, seed) for seed in range(4))
+
+    def gradient(q, k, v, cotangent):
+        return mx.stack(mx.vjp(lambda *x: attend(*x, mask="causal"), [q, k, v], [cotangent])[1])
+
+    for layout in (cotangent, mx.contiguous(cotangent.swapaxes(1, 2)).swapaxes(1, 2)):
+        assert_close(gradient(q, k, v, layout), stock, gradient, q, k, v, cotangent)
+
+
+@pytest.mark.skipif(IS_EARLY, reason="this MLX has no window_size")
+@pytest.mark.parametrize("keys", [128, 192])
+@pytest.mark.parametrize("mask", [None, "causal", "bool", "added"])
+def test_the_gradient_within_a_window(repaired, stock, mask, keys):
+    q, k, v = (normal((1, 2, rows, 64), mx.float16, seed) for seed, rows in enumerate((128, keys, keys)))
+    mask = {"bool": mx.arange(keys) % 3 > 0, "added": normal((128, keys), mx.float16)}.get(mask, mask)
+
+    def gradient(*operands):
+        return mx.grad(lambda *x: attend(*x, mask=mask, window_size=5).square().sum(), 1)(*operands)
+
+    assert_close(gradient(q, k, v), stock, gradient, q, k, v)
 
 
 @pytest.mark.parametrize(("queries", "dtype"), [(9, mx.float16), (1, mx.float16), (9, mx.float32)], ids=str)
