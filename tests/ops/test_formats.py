@@ -83,6 +83,7 @@ def test_nan_and_infinity_spoil_only_their_own_row(everywhere, dtype, rows):
     assert_accurate(out[1::2], values[1::2] @ w.dense.T)
 
 
+@pytest.mark.skipif("global_scale" not in mx.gather_qmm.__doc__, reason="gather_qmm takes none in this MLX")
 @pytest.mark.parametrize("items", [4, 70])
 @pytest.mark.parametrize("transpose", [True, False])
 def test_nvfp4_global_scales(everywhere, items, transpose):
