@@ -4,7 +4,6 @@ Almost any op may copy its input, so such a transpose is carried out at once, by
 a transposed matrix where it lies, still get the view.
 """
 
-import ctypes
 import weakref
 from copy import copy
 from functools import lru_cache
@@ -16,7 +15,7 @@ import mlx.core as mx
 
 from backend_cuda.repairs import stock
 from backend_cuda.repairs.common import MOST_AXES, MOST_BLOCKS, Notes, Op, reaches_cuda, rerouting, shape_of, size_of
-from backend_cuda.runtime.tracing import native, transforming
+from backend_cuda.runtime.tracing import record_of, transforming
 
 LARGE = 1 << 20
 _AXES_A_PASS = 3
@@ -64,11 +63,7 @@ def attribute(original: Any) -> property:
 def view(x: Any) -> Any:
     """Return the view that ``x`` is a copy of, or else ``x``. After an assignment, it holds another node."""
     made, source = views.get(id(x), (None, x))
-    return source if made is not None and _node(made) == _node(x) else x
-
-
-def _node(x: mx.array) -> int | None:
-    return ctypes.c_void_p.from_address(native(x)).value
+    return source if made is not None and record_of(made) == record_of(x) else x
 
 
 def _most_columns(itemsize: int) -> int:

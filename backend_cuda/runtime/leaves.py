@@ -6,7 +6,7 @@ from functools import cache
 
 import mlx.core as mx
 
-from backend_cuda.runtime.tracing import native
+from backend_cuda.runtime.tracing import native, record_of
 
 _INPUTS = 312  # The byte offset of the vector of inputs in MLX's ArrayDesc.
 _ARRAY_BYTES = 16
@@ -37,6 +37,6 @@ def _inputs(record: int) -> range:
 @cache
 def _knows_layout() -> bool:
     total = mx.add(a := mx.array(0), b := mx.array(1))
-    inputs = _inputs(_word(native(total)))
+    inputs = _inputs(record_of(total))
     is_pair = inputs.stop - inputs.start == 2 * _ARRAY_BYTES
-    return is_pair and list(map(_word, inputs)) == [_word(native(each)) for each in (a, b)]
+    return is_pair and list(map(_word, inputs)) == [record_of(a), record_of(b)]

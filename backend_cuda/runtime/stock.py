@@ -8,7 +8,6 @@ conv1d = mx.conv1d
 dequantize = mx.dequantize
 eval = mx.eval
 export_function = mx.export_function
-gather_mm = mx.gather_mm
 gather_qmm = mx.gather_qmm
 gather_qqmm = mx.gather_qqmm
 qqmm = mx.qqmm

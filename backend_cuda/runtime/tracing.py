@@ -33,6 +33,11 @@ def native(array: mx.array) -> int:
     return id(array) + ctypes.c_int32.from_address(id(array) + object.__basicsize__).value
 
 
+def record_of(array: mx.array) -> int:
+    """Return the address of MLX's record of an array. Copies share it, and an assignment gives the array another."""
+    return ctypes.c_size_t.from_address(native(array)).value
+
+
 def is_computed(array: mx.array) -> bool:
     """Say whether an array has its values, rather than being lazy or queued."""
     return bool(_method("12is_availableEv")(ctypes.c_void_p(native(array))))

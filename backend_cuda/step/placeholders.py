@@ -216,12 +216,12 @@ def _dequantize(
     group_size: int | None = None,
     bits: int | None = None,
     mode: str = "affine",
-    *later: Any,
-    **named: Any,
+    global_scale: mx.array | None = None,
+    dtype: mx.Dtype | None = None,
 ) -> mx.array:
-    if any(isinstance(each, mx.array) for each in (*later, *named.values())):
+    if global_scale is not None:
         raise Unsupported("dequantize with a global scale")
-    out = stock.dequantize(w, scales, biases, group_size, bits, mode, *later, **named)
+    out = stock.dequantize(w, scales, biases, group_size, bits, mode, dtype=dtype)
     format = format_of("dequantize", w, scales, biases, group_size, bits, mode)
     operands = (w, cast(scales, format.scale_dtype), cast(biases, format.scale_dtype))
     return _emit("dequantize", operands, rows.true_shape(out), out.dtype, format=format)

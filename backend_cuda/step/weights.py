@@ -1,6 +1,5 @@
 """Get weights ready for kernels, which read them row by row from a 16-byte boundary. None is copied twice."""
 
-import ctypes
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +12,7 @@ from backend_cuda.experts import streamed
 from backend_cuda.ops.rows import copy_rows
 from backend_cuda.runtime import addresses, device, memory, stock
 from backend_cuda.runtime.probe import Gpu
-from backend_cuda.runtime.tracing import is_computed, native, transforming
+from backend_cuda.runtime.tracing import is_computed, record_of, transforming
 
 _LOADABLE = 0.75
 """Of the free memory. Making weights takes more than holding them."""
@@ -58,7 +57,7 @@ def lay_out(weights: Sequence[tuple[mx.array, bool]], gpu: Gpu) -> list[Rows]:
 
     Each trace has new Python arrays, so a weight is known by the address of MLX's own record of it.
     """
-    keys = [(ctypes.c_size_t.from_address(native(x)).value, transposed) for x, transposed in weights]
+    keys = [(record_of(x), transposed) for x, transposed in weights]
     found = {key: rows for key in keys if (rows := _shared.get(key))}
     new = {
         key: Rows(x, mx.contiguous(x.T if transposed else x))
