@@ -10,12 +10,25 @@ from backend_cuda.runtime.launch import Launch, Shape, ceil_div, grid, kernel
 from backend_cuda.runtime.probe import Gpu
 
 _THREADS, _STEPS = 256, 4
+_PIECE = 8
 
 
 def copy_rows(x: mx.array, gpu: Gpu, stream: Stream = None) -> mx.array:
     """Return ``x`` in a buffer of its own."""
     rows = prod(x.shape[:-1])
     return _launch(x.shape, x.dtype, mx.uint32, (rows, rows, 0), gpu, stream)((x, x))[0]
+
+
+def can_recut(x: mx.array) -> bool:
+    return bool(x.size and not x.size % _PIECE)
+
+
+def recut(x: mx.array, stream: Stream = None) -> mx.array:
+    """Cut the rows into pieces and join them, which copies a transposed or strided matrix but fixes its shape.
+
+    Weights often stay lazy until they are exported, and MLX cannot export ``mx.contiguous``.
+    """
+    return x.reshape(-1, _PIECE, stream=stream).reshape(x.shape, stream=stream)
 
 
 def take_rows(x: mx.array, indices: mx.array, gpu: Gpu, axis: int = 0) -> mx.array:

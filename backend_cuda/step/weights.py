@@ -9,7 +9,7 @@ import mlx.core as mx
 import psutil
 
 from backend_cuda.experts import streamed
-from backend_cuda.ops.rows import copy_rows
+from backend_cuda.ops.rows import can_recut, copy_rows, recut
 from backend_cuda.runtime import addresses, device, memory, stock
 from backend_cuda.runtime.probe import Gpu
 from backend_cuda.runtime.tracing import is_computed, record_of, transforming
@@ -22,13 +22,17 @@ def unview(arrays: Sequence[Any]) -> None:
     """Give each matrix that is a transposed or sliced view its own rows, so that what it viewed can be freed.
 
     The arrays keep their identity and values, and lazy ones stay lazy. Doing this at load, not at a compile, has every
-    prompt meet the same layout, and so round the same way.
+    prompt meet the same layout, and so round the same way. A lazy slice of whole rows stays a view.
     """
     matrices = {id(x): x for x in arrays if isinstance(x, mx.array) and x.ndim > 1 and x.dtype != mx.float64}
     if not transforming():
-        computed = list(filter(is_computed, matrices.values()))
+        computed = []
         for matrix in matrices.values():
-            stock.setitem(matrix, ..., mx.contiguous(matrix))
+            if is_computed(matrix):
+                stock.setitem(matrix, ..., mx.contiguous(matrix))
+                computed.append(matrix)
+            elif can_recut(matrix):
+                stock.setitem(matrix, ..., recut(matrix))
         stock.eval(computed)
 
 

@@ -66,8 +66,11 @@ def _place(model: Any, origins: Origins) -> None:
 
 def _load_model(original: Function) -> Function:
     import mlx.core as mx
+    from mlx.utils import tree_flatten
 
     from backend_cuda.experts.files import check_shards
+    from backend_cuda.runtime.tracing import is_computed
+    from backend_cuda.step.weights import unview
 
     @wraps(original)
     def load_model(model_path: Any, lazy: bool = False, *args: Any, **kwargs: Any) -> Any:
@@ -82,7 +85,8 @@ def _load_model(original: Function) -> Function:
             raise
         _place(model, origins)
         origins.clear()  # Tensors that were stacked are freed as the stacks are made.
-        mx.eval(model.parameters())
+        mx.eval(parameters := [array for _, array in tree_flatten(model.parameters())])
+        unview(list(filter(is_computed, parameters)))  # Slices of whole rows were lazy until now, and so left alone.
         return model, config
 
     return load_model

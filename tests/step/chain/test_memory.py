@@ -50,6 +50,14 @@ def test_loaded_views_get_their_own_rows(backend, lazy):
     assert np.array(view, copy=False).flags.c_contiguous
 
 
+@pytest.mark.parametrize("shape", [(4, 16), (3, 5)])
+def test_a_layer_that_loaded_a_lazy_view_can_be_exported(backend, tmp_path, shape):
+    layer, source = nn.Linear(*shape, bias=False), normal(shape, mx.float32)
+    layer.load_weights([("weight", (2 * source).T)])
+    mx.export_function(path := str(tmp_path / "layer.mlxfn"), layer, x := mx.ones((1, shape[0])))
+    np.testing.assert_allclose(exact(mx.import_function(path)(x)[0]), exact(x) @ (2 * exact(source)), atol=1e-5)
+
+
 def test_programs_take_turns_on_one_workspace(kernels):
     """Counters that were left over would let a phase start early, or keep a ticket from being the last."""
     weight = normal((SIDE, SIDE), mx.float32)
