@@ -34,7 +34,7 @@ def compile_step(
     anything that it reads traces it again, unless ``ignore`` names the attribute. ``watch`` lists objects that it
     reaches only through such attributes.
     """
-    from backend_cuda.step.compiled import CompiledStep
+    from backend_cuda.engine.dispatch import CompiledStep
 
     return CompiledStep(function, watch, ignore)
 

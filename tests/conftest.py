@@ -91,3 +91,16 @@ def uncompiled():
     mx.disable_compile()
     yield
     mx.enable_compile()
+
+
+@pytest.fixture
+def small(uncompiled, monkeypatch):
+    """Caches grow early."""
+    monkeypatch.setattr("backend_cuda.kv.positions.SMALLEST_CAPACITY", 16)
+
+
+@pytest.fixture
+def twins(small):
+    from twins import Twins
+
+    return Twins

@@ -9,7 +9,7 @@ from backend_cuda.ops import plan
 from backend_cuda.ops.formats import Format
 from backend_cuda.ops.layout import Layout, Selector
 from backend_cuda.ops.product import Product
-from backend_cuda.runtime import compiler
+from backend_cuda.runtime import jit
 from backend_cuda.runtime.launch import kernel
 from backend_cuda.runtime.probe import Gpu
 
@@ -37,8 +37,8 @@ def test_every_kernel_compiles(gpu):
     turn = GPUS.index(gpu)
     format, dtype = FORMATS[(7 + 5 * turn) % len(FORMATS)], DTYPES[turn % 3]
     kernels = [
-        kernel("split", gpu, X=dtype, TERMS=2, THREADS=256),
-        kernel("route", gpu, THREADS=512),
+        kernel("gemm/split", gpu, X=dtype, TERMS=2, THREADS=256),
+        kernel("gemm/route", gpu, THREADS=512),
         kernel("depthwise", gpu, X=dtype, TAPS=4, STEPS=16, THREADS=256),
         kernel("experts", gpu, STAGE=turn % 3),
         kernel("addresses", gpu, OTHERS=", u64"),
@@ -48,7 +48,10 @@ def test_every_kernel_compiles(gpu):
     ]
     types = dict.fromkeys(("Q", "K", "V", "G", "BETA", "STATE", "NEW_STATE"), dtype)
     delta = types | {"DK": 128, "PER_CHANNEL": turn % 2 == 0, "MASKED": True}
-    kernels += [kernel("gated_delta", gpu, **delta), kernel("delta_gradient", gpu, **delta, THREADS=256, EACH=4)]
+    kernels += [
+        kernel("delta/gated_delta", gpu, **delta),
+        kernel("delta/delta_gradient", gpu, **delta, THREADS=256, EACH=4),
+    ]
     kernels.append(
         kernel("gated_mxfp8", gpu, X=dtype, ACTIVATION=turn % 3, THREADS=256, STEPS=2, RESULTS=str(1 + turn % 2))
     )
@@ -56,13 +59,13 @@ def test_every_kernel_compiles(gpu):
     half = mx.float16 if gpu.arch < 80 else mx.bfloat16
     flags = {"CAUSAL": turn % 2 == 0, "MASKED": turn % 2 == 1, "SINKS": True, "MASK": mx.bool_}
     tiles = {"QUERIES": 128, "KEYS": 32, "BLOCKS": 1, "HOPPER": gpu.hopper}
-    kernels.append(kernel("attention", gpu, H=half, DK=96, DV=64, **tiles, **flags))
+    kernels.append(kernel("attention/attention", gpu, H=half, DK=96, DV=64, **tiles, **flags))
     packing = replace(format, scale_dtype=half) if format.mode == "affine" else format
     backward = plan.Problem(packing, half, half, False, 1, 2048, 512, 16384, 64, gathered=True)
     for problem in [*list(problems(format, dtype))[:3], backward]:
         layout = Layout(problem, (), (), Selector((), 1), Selector((), 1))
         kernels.append(Product(layout, plan.choose(problem, gpu), gpu).kernel)
-    assert {each.label for each in kernels} == {path.stem for path in compiler.KERNELS.glob("*.cu")}
+    assert {each.label for each in kernels} == {path.stem for path in jit.KERNELS.rglob("*.cu")}
     assert all(each.image.code.startswith(FATBIN) for each in kernels)
 
 

@@ -16,9 +16,9 @@ SOURCES = ("backend_cuda", "shims", "pyproject.toml", "README.md", "LICENSE")
 PROVE = """
 import mlx.nn as nn, mlx.core as mx, backend_cuda, edge0_cuda_shims
 from backend_cuda.parity.recording import SHIPPED, read
-from backend_cuda.runtime.compiler import expand
+from backend_cuda.runtime.jit import expand
 mx.eval(nn.QuantizedLinear(64, 8)(mx.ones(64)))
-assert backend_cuda.stats()["reference"] and read(SHIPPED).cases and "KERNEL" in expand('#include "matvec.cu"')
+assert backend_cuda.stats()["reference"] and read(SHIPPED).cases and "KERNEL" in expand('#include "gemm/gemv.cu"')
 print(backend_cuda.__file__, edge0_cuda_shims.__file__, sep="\\n")
 """
 pytestmark = pytest.mark.skipif(

@@ -8,7 +8,7 @@ import pytest
 import backend_cuda
 
 PACKAGE = Path(backend_cuda.__file__).parent
-LAYERS = ["runtime", "ops", "experts", "step", "repairs", "metal", "parity", "synthetic", "cli"]
+LAYERS = ["runtime", "ops", "experts", "compiler", "kv", "engine", "repairs", "metal", "parity", "synthetic", "cli"]
 
 
 def test_every_folder_is_a_layer():

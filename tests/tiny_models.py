@@ -11,8 +11,8 @@ import numpy as np
 from mlx.utils import tree_flatten
 from mlx_lm.models.cache import make_prompt_cache
 
-from backend_cuda.step.caches import Session
-from backend_cuda.step.stand_ins import trace_step
+from backend_cuda.kv.proxies import trace_step
+from backend_cuda.kv.sessions import Session
 
 VOCABULARY, WINDOW, LAYERS = 128, 8, 2
 

@@ -27,11 +27,11 @@ def explain(model: Any, context: int) -> Iterator[str]:
     from mlx_lm.models.cache import make_prompt_cache
 
     from backend_cuda.cli.timing import prompt
+    from backend_cuda.compiler import megakernel
+    from backend_cuda.compiler.ir.graph import Unsupported
+    from backend_cuda.kv.proxies import trace_step
+    from backend_cuda.kv.sessions import Session
     from backend_cuda.runtime import device
-    from backend_cuda.step import chain
-    from backend_cuda.step.caches import Session
-    from backend_cuda.step.graph import Unsupported
-    from backend_cuda.step.stand_ins import trace_step
 
     cache = make_prompt_cache(model)
     token, _ = next(generate_step(prompt(context), model, max_tokens=1, prompt_cache=cache))
@@ -40,7 +40,7 @@ def explain(model: Any, context: int) -> Iterator[str]:
     try:
         session = Session(cache)
         outputs = trace_step(lambda caches, arrays: [model(arrays[0], cache=caches)], session, [tokens])
-        runner = chain.build(outputs, gpu)
+        runner = megakernel.build(outputs, gpu)
     except Unsupported as reason:
         yield f"Nothing is fused, and the step runs op by op on the GPU, because of {reason}."
         return
@@ -52,7 +52,8 @@ def report(runner: Any, arrays: list[Any], integers: list[int], layers: int) -> 
     """A phase's time runs from the end of the last phase that it reads. Phases overlap, so the times do not add up."""
     import numpy as np
 
-    from backend_cuda.step.chain.program import weight_bytes
+    from backend_cuda.compiler.ir.graph import Op
+    from backend_cuda.compiler.megakernel.assembly import weight_bytes
 
     runs = np.array([runner.finish_times(arrays, integers) for _ in range(8)])
     finished = np.median(runs - runs.min(1, keepdims=True), 0) / 1000
@@ -75,7 +76,7 @@ def report(runner: Any, arrays: list[Any], integers: list[int], layers: int) -> 
     for members in kinds.values():
         first = placed[members[0]]
         times = {i: finished[i] - finished[before[i] or 0] * (before[i] is not None) for i in members}
-        epilogue = "".join(f" {node.attrs['name']}" for node in first.phase.epilogue if node.op == "map")
+        epilogue = "".join(f" {node.attrs['name']}" for node in first.phase.epilogue if node.op == Op.MAP)
         yield (
             f"{len(members):5} {first.blocks:7} {weight_bytes(first.phase) / 1e6:7.1f} "
             f"{np.mean([*times.values()]):8.1f} {sum(times[i] for i in critical & set(members)):24.0f}  "

@@ -71,15 +71,15 @@ def fill(model: Any, context: int, batch: int) -> None:
     from mlx_lm.generate import BatchGenerator, generate_step
     from mlx_lm.models.cache import make_prompt_cache
 
-    from backend_cuda.step import clocks
+    from backend_cuda.kv import positions
 
     for length in range(1, min(context, _CHUNK) + 1):  # Our kernels compile as a graph is built, so none need run.
         model(mx.zeros((1, length), mx.int32), cache=make_prompt_cache(model))
     doublings = _doublings(context)
     for length in (1, 2, *(each + 2 for each in doublings)):  # MLX's own compile only when they run.
         list(generate_step(mx.zeros(length, mx.int32), model, max_tokens=3))
-    for length in (2, *(each for each in doublings if each >= clocks.SMALLEST_CAPACITY)):
-        for size in sorted({min(clocks.rounded_up(size), batch) for size in range(1, batch + 1)}):
+    for length in (2, *(each for each in doublings if each >= positions.SMALLEST_CAPACITY)):
+        for size in sorted({min(positions.rounded_up(size), batch) for size in range(1, batch + 1)}):
             generator = BatchGenerator(model)
             answers = [3 + i for i in range(size)]  # They leave the batch one by one.
             generator.insert([[0] * (length + i) for i in range(size)], answers)

@@ -15,7 +15,7 @@ from backend_cuda.runtime import counters, device, memory
 from backend_cuda.runtime.launch import Shape, ceil_div, kernel
 from backend_cuda.runtime.turns import turn
 
-MOST_FETCHED = 128
+MAX_FETCHED = 128
 """Half the ``WINDOW`` of ``kernels/experts.cuh``."""
 COPYING_BLOCKS = 32
 """Enough to fill the bus, and few enough to leave the GPU to other work."""
@@ -48,7 +48,7 @@ class Store:
         self._expert_bytes = sum(sizes := [span.size for span in spans[0]])
         self.host = HostTier(spans, host_slots, memory.pinned if self._gpu else partial(np.empty, dtype=np.uint8))
         self.slots = slots if self._gpu else 0
-        self.most_fetched = min(self.slots // 2, MOST_FETCHED)
+        self.most_fetched = min(self.slots // 2, MAX_FETCHED)
         """The most experts that one call may bring into the pool."""
         if not self._gpu:
             return

@@ -13,7 +13,7 @@ from backend_cuda.experts.store import Projection
 
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 _PARTS = ("weight", "scales", "biases")
-_MOST_LAYERS = 1024
+_MAX_LAYERS = 1024
 _ADAPTER_BYTES = 0.01  # Of the experts': what is loaded beside the checkpoint.
 
 
@@ -27,7 +27,7 @@ class Experts:
         try:
             self.layers = {
                 i: [[lazy[f"{stem}.{projection}.{part}"] for part in _PARTS] for projection in _PROJECTIONS]
-                for i in range(_MOST_LAYERS)
+                for i in range(_MAX_LAYERS)
                 if (stem := prefix.format(layer=i)) in stems
             }
         except KeyError as error:

@@ -8,7 +8,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   if (channel >= channels) return;
   x += u64(blockIdx.z) * length * channels + channel, out += u64(blockIdx.z) * outputs * channels + channel;
   float taps[TAPS], window[STEPS + TAPS - 1];
-  UNROLL for (int i = 0; i < STEPS + TAPS - 1; ++i) window[i] = x[u64(least(first + i, length - 1)) * channels];
+  UNROLL for (int i = 0; i < STEPS + TAPS - 1; ++i) window[i] = x[u64(math::min(first + i, length - 1)) * channels];
   UNROLL for (int i = 0; i < TAPS; ++i) taps[i] = weights[channel * TAPS + i];
   UNROLL for (int step = 0; step < STEPS; ++step) {
     float sum = 0;

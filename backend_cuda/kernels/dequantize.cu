@@ -17,7 +17,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const float scale = Format::GROUP == 16 && globally_scaled ? tensor_scale(*global_scale) : 1.0f;
   Vector<float, 8> values[STEPS];
   UNROLL for (int step = 0; step < STEPS; ++step) {
-    values[step] = w.dequantize(least(i64(step * THREADS + threadIdx.x), units - 1));
+    values[step] = w.dequantize(math::min(i64(step * THREADS + threadIdx.x), units - 1));
   }
   UNROLL for (int step = 0; step < STEPS; ++step) {
     const int unit = step * THREADS + threadIdx.x;

@@ -23,7 +23,7 @@ struct Layer {
   };
 
   DEVICE const Part& part(u32 p) const { return reinterpret_cast<const Part*>(this + 1)[p]; }  // They follow it.
-  DEVICE u32 key(u32 expert) const { return first + least(u64(expert), experts - 1); }
+  DEVICE u32 key(u32 expert) const { return first + math::min(u64(expert), experts - 1); }
 };
 
 // One warp finds each expert a slot, with MISSED if it is still to be filled. A miss takes the least recently used of
@@ -42,7 +42,7 @@ DEVICE void assign_slots(const Layer& layer, const u32* experts, u32 count, u32*
       u64 oldest = 0;
       UNROLL for (u32 j = 0; j < WINDOW; j += 32) {
         const u32 slot = (hand + j + lane) % slots;
-        oldest = most(oldest, u64(now - used[slot]) << 32 | slot);
+        oldest = math::max(oldest, u64(now - used[slot]) << 32 | slot);
       }
       const u32 slot = warp_reduce(oldest, Max{});
       if (lane == 0) {

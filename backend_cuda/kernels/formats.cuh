@@ -49,7 +49,7 @@ template <int BITS_, int GROUP_, class Scale_> struct Affine {
 
   // A code placed in the mantissa of 2^MANTISSA reads as that power plus the code.
   template <class H, Pairing PAIRING = NEIGHBOURS> static DEVICE void codes(u64 unit, u32 (&pairs)[4]) {
-    constexpr u32 POWER = pair_of_power<H>(H::MANTISSA), MASK = twice((1 << least(BITS, H::MANTISSA)) - 1);
+    constexpr u32 POWER = pair_of_power<H>(H::MANTISSA), MASK = twice((1 << math::min(BITS, H::MANTISSA)) - 1);
     UNROLL for (int i = 0; i < 4; ++i) {
       const u32 both = spread<BITS, PAIRING>(unit, i);
       u32 offset = POWER | PAIR_SIGNS;
@@ -70,7 +70,7 @@ template <int BITS_, int GROUP_> struct Minifloat {
 
   static DEVICE float scale(Scale stored) {
     if constexpr (GROUP == 16) return f16_to_float(Minifloat<8, 32>::widen<f16>(stored));
-    return __uint_as_float(most(u32(stored) << 23, 1u << 22));
+    return __uint_as_float(math::max(u32(stored) << 23, 1u << 22));
   }
 
   template <class H, Pairing PAIRING = NEIGHBOURS> static DEVICE void codes(u64 unit, u32 (&pairs)[4]) {

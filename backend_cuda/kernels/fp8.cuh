@@ -4,7 +4,7 @@
 // Adding 2^20 times the value's power of two leaves only three bits of its mantissa.
 DEVICE u32 to_e4m3(float value) {
   const float magnitude = fminf(fabsf(value), 448.0f);
-  const u32 power = most(__float_as_uint(magnitude) & 0x7f800000, 121u << 23), adder = power + (20 << 23);
+  const u32 power = math::max(__float_as_uint(magnitude) & 0x7f800000, 121u << 23), adder = power + (20 << 23);
   const u32 code = __float_as_uint(magnitude + __uint_as_float(adder)) - adder + (power >> 20) - 121 * 8;
   return value != value ? 0x7f : code | (__float_as_uint(value) >> 24 & 0x80);
 }

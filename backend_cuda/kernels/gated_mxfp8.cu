@@ -61,7 +61,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) KERNEL(const X* __restrict
   UNROLL for (int i = 0; i < STEPS * (RESULTS + 1); ++i) {
     const int step = i % STEPS, operand = i / STEPS;
     const X* from = operand == 0 ? gate : operand == 1 ? up : cotangent;
-    inputs[step][operand] = load_unit(from, least(first + step * THREADS, units - 1));
+    inputs[step][operand] = load_unit(from, math::min(first + step * THREADS, units - 1));
   }
   UNROLL for (int step = 0; step < STEPS; ++step) {
     const auto& in = inputs[step];
@@ -72,7 +72,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) KERNEL(const X* __restrict
       float largest = 0;
       UNROLL for (int i = 0; i < 8; ++i) largest = fmaxf(largest, fabsf(values[i][r] = X(values[i][r])));
       // The least power of two that brings the largest value within 448 = 1.75 x 2^8.
-      const int exponent = most(int((__float_as_uint(warp_reduce<4>(largest, Max{})) + 0x1fffff) >> 23) - 8, 0);
+      const int exponent = math::max(int((__float_as_uint(warp_reduce<4>(largest, Max{})) + 0x1fffff) >> 23) - 8, 0);
       const float inverse = __uint_as_float((254 - exponent) << 23);
       Codes packed = {};
       UNROLL for (int i = 0; i < 8; i += 2) {

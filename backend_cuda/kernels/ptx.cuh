@@ -98,14 +98,14 @@ template <class H> DEVICE void mma(float (&d)[4], const u32 (&a)[4], u32 b0, u32
 #endif
 }
 
-// Four 8x8 matrices of halves in shared memory, TURNED or not, as `mma` takes them. Each lane names one row.
-template <bool TURNED> DEVICE Words4 load_fragments(const Words4* row) {
+// Four 8x8 matrices of halves in shared memory, TRANS or not, as `mma` takes them. Each lane names one row.
+template <bool TRANS> DEVICE Words4 ldmatrix(const Words4* row) {
   Words4 v;
 #define LOAD(how)                                                                   \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" how ".shared.b16 {%0,%1,%2,%3}, [%4];" \
                : "=r"(v.at[0]), "=r"(v.at[1]), "=r"(v.at[2]), "=r"(v.at[3])         \
                : "r"(u32(__cvta_generic_to_shared(row))))
-  if constexpr (TURNED) {
+  if constexpr (TRANS) {
     LOAD(".trans");
   } else {
     LOAD("");
@@ -136,7 +136,7 @@ DEVICE const void* row_address(const void* base, u32 row, u32 pitch) {
 }
 
 // Start a copy of 16 aligned bytes into shared memory, or of zeros if `valid` is false.
-DEVICE void copy_async(Words4* to, const void* from, bool valid) {
+DEVICE void cp_async(Words4* to, const void* from, bool valid) {
 #if __CUDA_ARCH__ >= 800
   const u32 address = static_cast<u32>(__cvta_generic_to_shared(to));
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(valid ? 16 : 0));
@@ -146,7 +146,7 @@ DEVICE void copy_async(Words4* to, const void* from, bool valid) {
 }
 
 // The same for WORDS words of weights, which are read once and so leave L2 first. Needs sm_80.
-template <int WORDS> DEVICE void stream_async(void* to, const void* from, bool valid) {
+template <int WORDS> DEVICE void cp_async_streaming(void* to, const void* from, bool valid) {
   const u32 address = static_cast<u32>(__cvta_generic_to_shared(to)), size = valid ? 4 * WORDS : 0;
   u64 policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
@@ -162,23 +162,23 @@ template <int WORDS> DEVICE void stream_async(void* to, const void* from, bool v
 }
 
 // Close a batch of copies, and wait until at most PENDING of this thread's batches are unfinished.
-DEVICE void close_copies() {
+DEVICE void cp_async_commit() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.commit_group;" ::: "memory");
 #endif
 }
-template <int PENDING> DEVICE void wait_for_oldest_copies() {
+template <int PENDING> DEVICE void cp_async_wait() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 #endif
 }
 
-DEVICE void wait_for_copies() {
+DEVICE void cp_async_wait_all() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_all;" ::: "memory");
 #endif
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");  // wide_mma reads through another proxy.
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");  // wgmma reads through another proxy.
 #endif
 }
 
@@ -202,7 +202,7 @@ DEVICE u32 warp_max(u32 value) {
 #if __CUDA_ARCH__ >= 800
   asm volatile("redux.sync.max.u32 %0, %0, 0xffffffff;" : "+r"(value));
 #else
-  UNROLL for (int step = 16; step; step /= 2) value = most(value, __shfl_xor_sync(ALL_LANES, value, step));
+  UNROLL for (int step = 16; step; step /= 2) value = math::max(value, __shfl_xor_sync(ALL_LANES, value, step));
 #endif
   return value;
 }
@@ -247,13 +247,13 @@ DEVICE u64 parameter(const u64& first, u32 index) {
 template <class T> DEVICE T* global_pointer(u64 address) { return static_cast<T*>(__cvta_global_to_generic(address)); }
 
 // Hopper only: d (64 x 8 USED) = a (64x16) * b, plus d if `add`. Four warps call it, each with 16 rows as for `mma`.
-// It runs in the background: put calls between `wide_begin` and `wide_end`, and read d only after `wide_ready`.
+// It runs in the background: put calls between `wgmma_fence` and `wgmma_commit_and_wait`, and read d only after `wgmma_pin`.
 //
 // b points into a tile of shared memory that is aligned to 1,024 bytes. It has 128 bytes per column, and column c
 // keeps its 16-byte piece p at p ^ c % 8. If PANEL is given, those lines are b's rows instead, and each further 64
 // columns lie PANEL pieces on.
 template <class H, int USED, int PANEL = 0, int ALL>
-DEVICE void wide_mma(float (&d)[ALL][4], const u32 (&a)[4], const Words4* b, bool add) {
+DEVICE void wgmma(float (&d)[ALL][4], const u32 (&a)[4], const Words4* b, bool add) {
   const u64 layout = 1ull << 62 | 64ull << 32 | (PANEL ? PANEL : 1) << 16;  // 128-byte swizzle; 64 pieces per 8 lines.
   const u64 descriptor = layout | u32(__cvta_generic_to_shared(b)) >> 4;
 #define D1(j) "+f"(d[j][0]), "+f"(d[j][1]), "+f"(d[j][2]), "+f"(d[j][3])
@@ -282,14 +282,14 @@ DEVICE void wide_mma(float (&d)[ALL][4], const u32 (&a)[4], const Words4* b, boo
   WIDE(128, R64, "{%64,%65,%66,%67}, %68", "%69", "%70", D4(0), D4(4), D4(8), D4(12));
 }
 
-template <int = 0> DEVICE void wide_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+template <int = 0> DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
 // Close a batch, and wait until at most PENDING batches still run.
-template <int PENDING> DEVICE void wide_end() {
+template <int PENDING> DEVICE void wgmma_commit_and_wait() {
   asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
 // Keep the compiler from reading d before the wait.
-template <int USED, int ALL> DEVICE void wide_ready(float (&d)[ALL][4]) {
+template <int USED, int ALL> DEVICE void wgmma_pin(float (&d)[ALL][4]) {
   UNROLL for (int j = 0; j < USED; ++j) asm volatile("" : D1(j)::"memory");
 }

@@ -20,7 +20,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     const bool adjacent = TRADITIONAL || i >= HALF;
     const u32 first = adjacent ? 2 * at : 2 * at - i, second = first + (adjacent ? 1 : HALF);
     const float a = x[first], b = x[second];
-    const auto turn = turns[least(i, HALF - 1)];
+    const auto turn = turns[math::min(i, HALF - 1)];
     out[first] = i < HALF ? a * turn.at[0] - b * turn.at[1] : a;
     out[second] = i < HALF ? a * turn.at[1] + b * turn.at[0] : b;
   }

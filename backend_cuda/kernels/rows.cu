@@ -11,7 +11,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const u64 total = u64(rows) * pieces, first = u64(blockIdx.z * gridDim.y + blockIdx.y) * THREADS * STEPS;
   const u64 first_row = first / pieces;
   const u32 first_piece = first - first_row * pieces;
-  using Word = Vector<u32, most(BYTES / 4, 1)>;
+  using Word = Vector<u32, math::max(BYTES / 4, 1)>;
   Word values[STEPS];
   UNROLL for (int step = 0; step < STEPS; ++step) {
     const u32 at = step * THREADS + threadIdx.x, piece = first_piece + at;
@@ -20,7 +20,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     if (indexed) {
       const u32 row = first_row + piece / pieces, block = indexed == rows ? 0 : row / indexed;
       const i64 index = indices[row];
-      source = u64(block) * x_rows + least(u64(index < 0 ? index + x_rows : index), u64(x_rows - 1));
+      source = u64(block) * x_rows + math::min(u64(index < 0 ? index + x_rows : index), u64(x_rows - 1));
       source = source * pieces + piece % pieces;
     }
     if (BYTES >= 4 && is_aligned(x, BYTES)) {

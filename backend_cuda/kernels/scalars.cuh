@@ -19,8 +19,12 @@ template <class A> constexpr bool same<A, A> = true;
 constexpr u32 ALL_LANES = 0xffffffffu;
 
 template <class T> __device__ constexpr T ceil_div(T a, T b) { return (a + b - 1) / b; }
-template <class T> __device__ constexpr T least(T a, T b) { return a < b ? a : b; }
-template <class T> __device__ constexpr T most(T a, T b) { return a > b ? a : b; }
+
+// CUDA's own min and max are not constexpr.
+namespace math {
+template <class T> __device__ constexpr T min(T a, T b) { return a < b ? a : b; }
+template <class T> __device__ constexpr T max(T a, T b) { return a > b ? a : b; }
+}  // namespace math
 
 // N consecutive values that move in one instruction.
 template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector {

@@ -34,7 +34,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
 
   float sums[8][8] = {};
   _Pragma("unroll 1") for (u32 start = 0; start < steps; start += SIDE) {
-    const u32 step = least(start + y, steps - 1), item = order[first + step / m];
+    const u32 step = math::min(start + y, steps - 1), item = order[first + step / m];
     const DOWN* a = down + (u64(down_items[item]) * m + step % m) * rows + top;
     const ACROSS* b = across + (u64(across_items[item]) * m + step % m) * width + left;
     UNROLL for (int i = 0; i < 8; ++i) {
@@ -50,9 +50,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     __syncthreads();
   }
 
-  const int unit = least(left / 8 + x, width / 8 - 1);
+  const int unit = math::min(left / 8 + x, width / 8 - 1);
   UNROLL for (int i = 0; i < 8; ++i) {
-    const u64 row = u64(matrix) * rows + least(top + 8 * y + i, rows - 1);
+    const u64 row = u64(matrix) * rows + math::min(top + 8 * y + i, rows - 1);
     const u32* words = codes + row * (width / 32 * Format::BITS);
     const auto values = dequantize_unit<Format>(read_unit<Format::BITS>(words, unit), 1.0f, 0.0f);
     float scale = 0, bias = 0;

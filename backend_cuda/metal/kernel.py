@@ -17,8 +17,8 @@ from backend_cuda.runtime.probe import Gpu
 
 _IDENTIFIER = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _INT = range(-(2**31), 2**31)
-_MOST_THREADS = 1024
-_MOST_BLOCKS = 65535
+_MAX_THREADS = 1024
+_MAX_BLOCKS = 65535
 
 
 def metal_kernel(
@@ -122,9 +122,9 @@ def _plan(
     _check_launch(grid, threadgroup)
     group = tuple(map(min, threadgroup, grid))
     blocks, threads = tuple(map(ceil_div, grid, group)), prod(group)
-    folded = max(blocks[1:]) > _MOST_BLOCKS or (blocks[0] + 1) * threads not in _INT
-    if folded and prod(blocks) > _MOST_BLOCKS**2:
-        raise ValueError(f"[metal_kernel] The grid {grid} has more than {_MOST_BLOCKS**2} threadgroups.")
+    folded = max(blocks[1:]) > _MAX_BLOCKS or (blocks[0] + 1) * threads not in _INT
+    if folded and prod(blocks) > _MAX_BLOCKS**2:
+        raise ValueError(f"[metal_kernel] The grid {grid} has more than {_MAX_BLOCKS**2} threadgroups.")
     signature = Signature(
         tuple(kind if isinstance(kind, type) else (_checked(kind[0]), kind[1]) for kind in inputs),
         tuple(map(_checked, outputs)),
@@ -166,7 +166,7 @@ def _check_size(name: str, given: Sequence[Any], expected: int) -> None:
 def _check_launch(grid: Shape, threadgroup: Shape) -> None:
     if len(grid) != 3 or len(threadgroup) != 3 or min(grid + threadgroup) < 1:
         raise ValueError(f"[metal_kernel] The grid {grid} and the threadgroup {threadgroup} need three positive sizes.")
-    if (size := prod(threadgroup)) > _MOST_THREADS:
+    if (size := prod(threadgroup)) > _MAX_THREADS:
         raise ValueError(
-            f"Thread group size ({size}) is greater than the maximum allowed threads per threadgroup ({_MOST_THREADS})."
+            f"Thread group size ({size}) is greater than the maximum allowed threads per threadgroup ({_MAX_THREADS})."
         )

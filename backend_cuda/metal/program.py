@@ -9,7 +9,7 @@ import mlx.core as mx
 
 from backend_cuda.metal import dialect, places
 from backend_cuda.metal.tokens import Text
-from backend_cuda.runtime.compiler import CompileError
+from backend_cuda.runtime.jit import CompileError
 from backend_cuda.runtime.launch import Kernel
 from backend_cuda.runtime.probe import Gpu
 
@@ -28,7 +28,7 @@ _ATTRIBUTE = re.compile(
 )
 _USERS_LINE = re.compile(r"^user\((\d+)\)|at line (\d+) of user", re.MULTILINE)
 _AMBIGUOUS_CONDITIONAL = re.compile(r'"\?"|\?:')
-_MOST_PROBLEMS = 5
+_MAX_PROBLEMS = 5
 
 
 @dataclass(frozen=True)
@@ -163,7 +163,7 @@ using msl::KERNEL;
 
     def _error(self, problems: list[dialect.Problem]) -> CompileError:
         in_header, report = self.header.count("\n") + 1, [f"[metal_kernel] Cannot run `{self.name}` on CUDA."]
-        for line, message in list(dict.fromkeys(problems))[:_MOST_PROBLEMS]:
+        for line, message in list(dict.fromkeys(problems))[:_MAX_PROBLEMS]:
             where = f"header, line {line}" if line <= in_header else f"source, line {line - in_header}"
             report.append(f"{where}: {message}\n    {''.join(self._lines[line - 1 : line]).strip()}")
         return CompileError("\n".join(report))

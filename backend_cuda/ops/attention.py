@@ -42,7 +42,9 @@ def attention(q: mx.array, k: mx.array, v: mx.array, **options: Any) -> mx.array
     flags = {"CAUSAL": causal, "MASKED": mask is not None, "SINKS": sinks is not None, "HOPPER": gpu.hopper}
     unread = on_device(0.0, q.dtype)
     x = q.swapaxes(1, 2)  # Attention layers transpose before and after this, so neither needs a copy.
-    [y] = kernel("attention", gpu, DK=dk, DV=dv, QUERIES=_QUERIES, KEYS=step, BLOCKS=resident, **types, **flags)(
+    [y] = kernel(
+        "attention/attention", gpu, DK=dk, DV=dv, QUERIES=_QUERIES, KEYS=step, BLOCKS=resident, **types, **flags
+    )(
         [x, k, v, *(unread if each is None else each for each in (mask, cast(sinks, q.dtype)))],
         [(batch, queries, heads, dv)],
         [q.dtype],

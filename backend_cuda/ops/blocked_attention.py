@@ -2,7 +2,7 @@
 
 import mlx.core as mx
 
-MOST_SCORES = 1 << 25
+MAX_SCORES = 1 << 25
 """MLX would otherwise hold every score of a chunk at once: 4 GB for 16 heads, 2,048 queries and 32,768 keys."""
 
 
@@ -10,7 +10,7 @@ def causal_attention(queries: mx.array, keys: mx.array, values: mx.array, scale:
     """Attend a block of queries at a time, each block to only the keys that it may see."""
     batch, heads, length, _ = queries.shape
     earlier = keys.shape[2] - length
-    step = max(MOST_SCORES // (batch * heads * keys.shape[2]) // 16, 1) * 16
+    step = max(MAX_SCORES // (batch * heads * keys.shape[2]) // 16, 1) * 16
     blocks: list[mx.array] = []
     for start in range(0, length, step):
         if blocks:  # Queued work keeps its buffers, so stay only two blocks ahead of the device.

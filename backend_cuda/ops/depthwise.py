@@ -10,7 +10,7 @@ from backend_cuda.runtime.device import Stream
 from backend_cuda.runtime.launch import ceil_div, kernel
 from backend_cuda.runtime.tracing import transforming
 
-_THREADS, _STEPS, _MOST_TAPS = 256, 16, 16
+_THREADS, _STEPS, _MAX_TAPS = 256, 16, 16
 
 
 def conv1d(
@@ -29,7 +29,7 @@ def conv1d(
     if input.ndim != 3:  # MLX also takes images.
         return out
     (batch, length, channels), taps, gpu = input.shape, weight.shape[1], device.target(stream)
-    plain = (stride, padding, dilation, groups, len(weight)) == (1, 0, 1, channels, channels) and taps <= _MOST_TAPS
+    plain = (stride, padding, dilation, groups, len(weight)) == (1, 0, 1, channels, channels) and taps <= _MAX_TAPS
     if not (gpu and plain and out.size and out.dtype in FLOATS and batch < 2**16) or transforming():
         return out
     return kernel("depthwise", gpu, X=out.dtype, TAPS=taps, STEPS=_STEPS, THREADS=_THREADS)(

@@ -75,7 +75,7 @@ def _kernel(name: str, operands: Sequence[Any], **parameters: int) -> Kernel:
     q, _, _, g, _, state, mask = operands
     names = ("Q", "K", "V", "G", "BETA", "STATE")
     return kernel(
-        name,
+        f"delta/{name}",
         device.target(),
         **{key: operand.dtype for key, operand in zip(names, operands, strict=False)},
         NEW_STATE=_dtypes(q, state)[1],

@@ -22,7 +22,7 @@ from backend_cuda.runtime.replacement import Replacement
 
 Function = Callable[..., tuple[mx.array, ...]]
 Specs = tuple[tuple[Shape, mx.Dtype], ...]
-_MOST_SHAPES = 64
+_MAX_SHAPES = 64
 
 
 class _Graph(NamedTuple):
@@ -44,7 +44,7 @@ class _Graph(NamedTuple):
 def on_our_kernels(imported: Function) -> Function:
     """Return a function like ``imported``."""
 
-    @lru_cache(_MOST_SHAPES)
+    @lru_cache(_MAX_SHAPES)
     def graph_for(keywords: tuple[str | None, ...], specs: Specs) -> _Graph | None:
         def flat(*arrays: mx.array) -> tuple[mx.array, ...]:
             named = {key: each for key, each in zip(keywords, arrays, strict=True) if key is not None}

@@ -8,7 +8,7 @@ from backend_cuda.ops.formats import DENSE, Format
 from backend_cuda.runtime.launch import ceil_div
 from backend_cuda.runtime.probe import Gpu
 
-MOST_STAGES = 2
+MAX_STAGES = 2
 SMALL_MATRIX = 1 << 22
 _SUMS_BYTES = 17000
 _METAL_ROUNDS_FROM = 4  # Rows of an untransposed product, from which Metal rounds each weight to half precision.
@@ -44,7 +44,7 @@ class Plan:
     rows: int = 0
     depth: int = 0
     blocks: int = 1
-    ways: int = 1
+    split_k: int = 1
     tiles: int = 0
     stages: int = 0
     precise: bool = True
@@ -85,7 +85,7 @@ def shared_bytes(plan: Plan, format: Format) -> int:
     slab = slab_bytes(format, plan.rows, plan.depth)
     if plan.kernel == "matmul":
         return plan.columns * (4 * plan.depth + 8) + plan.warps * slab
-    return plan.warps * plan.stages * slab + plan.tiles * plan.ways * sums_bytes(plan)
+    return plan.warps * plan.stages * slab + plan.tiles * plan.split_k * sums_bytes(plan)
 
 
 def sums_bytes(plan: Plan) -> int:
@@ -117,7 +117,7 @@ def choose(problem: Problem, gpu: Gpu) -> Plan:
     is_small = largest.hopper and problem.n * problem.k <= SMALL_MATRIX
     if not (precise or problem.gathered or is_small) and problem.m > (256 if tiled else 96):
         return Plan("library")
-    return tiled if tiled and columns > 16 else _matvec(problem, columns, terms, gpu)
+    return tiled if tiled and columns > 16 else _gemv(problem, columns, terms, gpu)
 
 
 def _is_worth_routing(problem: Problem) -> bool:
@@ -151,7 +151,7 @@ def _matmul(columns: int, terms: int, precise: bool, gpu: Gpu) -> Plan:
     return Plan("matmul", terms, tile, warps=4, rows=32, depth=depth, blocks=2, precise=precise, hopper=gpu.hopper)
 
 
-def _matvec(problem: Problem, columns: int, terms: int, gpu: Gpu) -> Plan:
+def _gemv(problem: Problem, columns: int, terms: int, gpu: Gpu) -> Plan:
     tile = columns if problem.m == 1 else 8 if columns <= 8 else 16 if columns <= 16 else 32
     resident, items = 2 if tile < 32 else 1, problem.items * ceil_div(columns, tile)
     plan = share_rows(problem.format, problem.n, problem.k, tile, resident * gpu.processors // items)
@@ -161,25 +161,27 @@ def _matvec(problem: Problem, columns: int, terms: int, gpu: Gpu) -> Plan:
 
 
 def share_rows(format: Format, n: int, k: int, columns: int, blocks: int) -> Plan:
-    """Deal one matrix out to about ``blocks`` blocks of ``matvec.cuh``, so that each warp has the fewest slabs."""
+    """Deal one matrix out to about ``blocks`` blocks of ``gemv.cuh``, so that each warp has the fewest slabs."""
     rows, depth = (16, 256) if columns <= 8 else (32, 128)  # More rows per warp read x fewer times.
-    plan = Plan("matvec", columns=columns, warps=8, rows=rows, depth=depth)
+    plan = Plan("gemv", columns=columns, warps=8, rows=rows, depth=depth)
     if slab_bytes(format, rows, depth) > 3600:
         plan = replace(plan, depth=64 if format == DENSE else depth // 2)
     wanted, slabs = ceil_div(ceil_div(n, rows), max(blocks, 1)), ceil_div(k, plan.depth)
 
-    def option(ways: int) -> tuple[int, int, int]:
-        waves = ceil_div(wanted, max(_SUMS_BYTES // sums_bytes(plan), plan.warps) // ways)
+    def option(split_k: int) -> tuple[int, int, int]:
+        waves = ceil_div(wanted, max(_SUMS_BYTES // sums_bytes(plan), plan.warps) // split_k)
         tiles = ceil_div(wanted, waves)
-        return waves * (ceil_div(tiles * ways, plan.warps) * ceil_div(slabs, ways) + 4), ways, tiles
+        return waves * (ceil_div(tiles * split_k, plan.warps) * ceil_div(slabs, split_k) + 4), split_k, tiles
 
-    _, ways, tiles = min((option(ways) for ways in (8, 4, 2, 1) if ways < 2 * slabs), key=lambda each: each[0])
-    return replace(plan, ways=ways, tiles=tiles)
+    _, split_k, tiles = min(
+        (option(split_k) for split_k in (8, 4, 2, 1) if split_k < 2 * slabs), key=lambda each: each[0]
+    )
+    return replace(plan, split_k=split_k, tiles=tiles)
 
 
 def with_stages(plan: Plan, format: Format, room: int) -> Plan:
     """Give each warp as many slabs in flight as ``room`` bytes of shared memory allow, and at least one."""
     spare = room - shared_bytes(plan, format)
     return replace(
-        plan, stages=min(max(spare // (plan.warps * slab_bytes(format, plan.rows, plan.depth)), 1), MOST_STAGES)
+        plan, stages=min(max(spare // (plan.warps * slab_bytes(format, plan.rows, plan.depth)), 1), MAX_STAGES)
     )

@@ -16,7 +16,7 @@ REPLACED = frozenset({"QuantizedMatmul", "GatherQMM", "Quantize", "GatherMM", "S
 """The primitives that are worth building a graph again for."""
 
 _MODES = ("affine", "mxfp4", "mxfp8", "nvfp4")
-_OVERWRITING = 4  # Of the ways in which a slice is updated.
+_OVERWRITING = 4  # Of the split_k in which a slice is updated.
 
 
 class Primitive(NamedTuple):

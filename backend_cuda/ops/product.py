@@ -34,7 +34,7 @@ class Operands(NamedTuple):
 def split(x: mx.array, terms: int, gpu: Gpu, stream: Stream) -> list[mx.array]:
     """Return ``terms`` rows of f16 for each row of ``x``, and each row's scale."""
     rows, k, threads = prod(x.shape[:-1]), x.shape[-1], 256
-    return kernel("split", gpu, X=x.dtype, TERMS=terms, THREADS=threads)(
+    return kernel("gemm/split", gpu, X=x.dtype, TERMS=terms, THREADS=threads)(
         [x], [(rows, terms, k), (rows,)], [mx.float16, mx.float32], [rows, k],
         blocks=grid(1, rows), threads=threads, stream=stream,
     )  # fmt: skip
@@ -107,8 +107,8 @@ class Product:
         problem, left, right = self.layout.problem, self.layout.left, self.layout.right
         sizes = [problem.items, problem.m, problem.n, left.repeat, left.count, right.repeat, right.count]
         routed = self._row_blocks * self.plan.routed
-        few = [self.plan.block_rows, self.plan.ways.bit_length() - 1]
-        own = {"matvec": few, "matmul": [routed]}.get(self.plan.kernel, [routed, problem.k])
+        few = [self.plan.block_rows, self.plan.split_k.bit_length() - 1]
+        own = {"gemv": few, "matmul": [routed]}.get(self.plan.kernel, [routed, problem.k])
         return (*sizes, int(self.scaled), *own)
 
     @cached_property
@@ -116,7 +116,7 @@ class Product:
         problem, plan = self.layout.problem, self.plan
         x_dtype = mx.float16 if plan.terms else problem.x_dtype
         return kernel(
-            plan.kernel,
+            f"gemm/{plan.kernel}",
             self.gpu,
             FORMAT=problem.format,
             OPTIONAL_INPUTS="".join(f", const {kind}* {name}" for name, kind in self._optional.items()),
@@ -129,7 +129,7 @@ class Product:
             DEPTH=plan.depth,
             STAGES=plan.stages,
             K=0 if plan.kernel == "vecmat" else problem.k if problem.transpose else problem.n,  # A row of w.
-            WHOLE=problem.transpose and problem.n % (plan.rows if plan.kernel == "matvec" else 8) == 0,
+            WHOLE=problem.transpose and problem.n % (plan.rows if plan.kernel == "gemv" else 8) == 0,
             PAIRED_AS=pairing(problem.format, x_dtype, problem.out_dtype),
             BLOCKS=plan.blocks,
             PRECISE=plan.precise,
@@ -141,7 +141,7 @@ class Product:
     def _launch(self) -> Launch:
         problem, plan = self.layout.problem, self.plan
         # The shapes of a decode step's weights recur. A prompt's and a quantized KV cache's do not.
-        repeated = plan.kernel == "matvec" and (problem.gathered or problem.items == 1) and self.stream is None
+        repeated = plan.kernel == "gemv" and (problem.gathered or problem.items == 1) and self.stream is None
         return self.kernel.bound(
             (self.layout.out_shape,),
             (problem.out_dtype,),
@@ -155,7 +155,7 @@ class Product:
 
     def _route(self, rhs: mx.array, stream: Stream) -> list[mx.array]:
         problem, threads = self.layout.problem, 512
-        return kernel("route", self.gpu, THREADS=threads)(
+        return kernel("gemm/route", self.gpu, THREADS=threads)(
             [rhs], [(problem.items,), (self._row_blocks, 4)], [mx.uint32] * 2, [problem.items, self.plan.tokens],
             blocks=(problem.matrices,), threads=threads, stream=stream,
         )  # fmt: skip

@@ -11,7 +11,7 @@ from backend_cuda.parity.recording import Case, Tensor
 
 _ULP = {"bfloat16": 2.0**-7, "float16": 2.0**-10}
 _FLOAT32 = {"model": 2e-4, "checkpoint": 1e-3}
-_MOST_SLACK = 4
+_MAX_SLACK = 4
 """In multiples of the tolerance. A recorder that is further from its own float32 is no standard."""
 
 
@@ -55,7 +55,7 @@ def tolerance(case: Case) -> float:
         return 0.0
     if ulp := _ULP.get(case.outputs[0].dtype):
         own = ulp * (6 if case.op == "model" else 1.5)
-        return own + min(case.slack, _MOST_SLACK * own)
+        return own + min(case.slack, _MAX_SLACK * own)
     return _FLOAT32.get(case.op, 3e-5)
 
 

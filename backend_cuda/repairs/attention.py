@@ -6,7 +6,7 @@ from typing import Any
 import mlx.core as mx
 
 from backend_cuda.repairs.common import (
-    MOST_BLOCKS,
+    MAX_BLOCKS,
     Op,
     dense_heads,
     fresh,
@@ -20,7 +20,7 @@ from backend_cuda.repairs.offsets import CACHE_STEP, capacities
 from backend_cuda.runtime.exporting import exporting
 from backend_cuda.runtime.tracing import transforming
 
-_FEW_QUERIES, _MOST_SEQUENCES = 3, MOST_BLOCKS // 32
+_FEW_QUERIES, _MAX_SEQUENCES = 3, MAX_BLOCKS // 32
 """The kernel for a few queries may give each sequence 32 blocks."""
 _TILE = 128
 """cuDNN makes the gradient when the queries fill its tiles."""
@@ -55,7 +55,7 @@ def _route(out: mx.array, k: mx.array, v: mx.array, mask: Any) -> Op | None:
     (batch, _, queries, _), keys = shape_of(out), shape_of(k)[2]
     if queries > _FEW_QUERIES or type(mask) is mx.array:
         return None
-    if batch > _MOST_SEQUENCES:
+    if batch > _MAX_SEQUENCES:
         return _in_batches
     if keys < CACHE_STEP:
         return None
@@ -64,7 +64,7 @@ def _route(out: mx.array, k: mx.array, v: mx.array, mask: Any) -> Op | None:
 
 
 def _in_batches(attend: Attend, q: mx.array, k: mx.array, v: mx.array) -> mx.array:
-    return in_pieces(attend, _MOST_SEQUENCES, q, k, v)
+    return in_pieces(attend, _MAX_SEQUENCES, q, k, v)
 
 
 def _over_copies(attend: Attend, q: mx.array, k: mx.array, v: mx.array) -> mx.array:

@@ -5,7 +5,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from backend_cuda.repairs.common import MOST_AXES, Op, reaches_cuda, rerouting
+from backend_cuda.repairs.common import MAX_AXES, Op, reaches_cuda, rerouting
 
 
 def reduction(original: Op) -> Op:
@@ -37,7 +37,7 @@ def _repaired(original: Op, operands: int, route: Op) -> Op:
 
     def along_axis(a: mx.array, /, *args: Any, **kwargs: Any) -> mx.array:
         out = original(a, *args, **kwargs)
-        if a.ndim <= MOST_AXES or not (out.size and reaches_cuda(stream := kwargs.get("stream"))):
+        if a.ndim <= MAX_AXES or not (out.size and reaches_cuda(stream := kwargs.get("stream"))):
             return out
         given = dict(zip(names, args, strict=False)) | kwargs
         if given.get("axis") is None:

@@ -8,17 +8,17 @@ from typing import Any
 
 import mlx.core as mx
 
+from backend_cuda.compiler.frontend.opaque_ops import is_recording
 from backend_cuda.repairs import stock
 from backend_cuda.runtime import backend, versions
 from backend_cuda.runtime.device import Stream
 from backend_cuda.runtime.launch import fixed_shapes
-from backend_cuda.step.placeholders import is_recording
 
 Op = Callable[..., Any]
 
-MOST_BLOCKS = 65_535
+MAX_BLOCKS = 65_535
 """Along the second or third axis of a CUDA grid."""
-MOST_AXES = 10
+MAX_AXES = 10
 """That MLX's CUDA kernels can index."""
 
 IS_EARLY = versions.numbers(mx.__version__) < (0, 32, 5)

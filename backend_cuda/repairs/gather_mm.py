@@ -19,7 +19,7 @@ from backend_cuda.runtime.device import Stream
 from backend_cuda.runtime.exporting import exporting
 from backend_cuda.runtime.tracing import transforming
 
-_MOST_MATRICES, _MOST_BYTES = 1024, 2**31 - 1
+_MAX_MATRICES, _MAX_BYTES = 1024, 2**31 - 1
 _NO_GRADIENT = "[gather_mm] Indices have no derivative. Pass them through stop_gradient."
 
 
@@ -60,7 +60,7 @@ def gather_mm(original: Op) -> Op:
 
 def _dense(x: mx.array) -> mx.array:
     """Return matrices with no gaps. Flattening copies only if there were some, and so does its gradient."""
-    return x.flatten(0, -1 if x.size <= _MOST_BYTES else -2).reshape(x.shape)
+    return x.flatten(0, -1 if x.size <= _MAX_BYTES else -2).reshape(x.shape)
 
 
 @cache
@@ -95,7 +95,7 @@ def _grouped(
             (chosen[:, None] * height + mx.arange(height, dtype=mx.uint32)).flatten(),
             mx.repeat(matrices, height),
         )
-    multiply = partial(in_pieces, partial(_sorted, original, b), _MOST_BYTES // (max(b.shape[1:]) * b.itemsize))
+    multiply = partial(in_pieces, partial(_sorted, original, b), _MAX_BYTES // (max(b.shape[1:]) * b.itemsize))
     if is_sorted and rhs.size == given.size:
         products = multiply(rows if len(rows) == len(chosen) else rows[chosen], matrices)
     else:
@@ -105,7 +105,7 @@ def _grouped(
 
 
 def _sorted(original: Op, b: mx.array, rows: mx.array, indices: mx.array) -> mx.array:
-    step = min(_MOST_MATRICES, _MOST_BYTES // (b.nbytes // len(b)) + 1) if IS_EARLY else _MOST_MATRICES
+    step = min(_MAX_MATRICES, _MAX_BYTES // (b.nbytes // len(b)) + 1) if IS_EARLY else _MAX_MATRICES
     if len(b) <= step:
         return original(rows, b, None, indices, sorted_indices=True)
     out, indices = mx.array(0, b.dtype), indices.astype(mx.int32)

@@ -8,8 +8,8 @@ import mlx.core as mx
 
 from backend_cuda.repairs.common import (
     IS_EARLY,
-    MOST_AXES,
-    MOST_BLOCKS,
+    MAX_AXES,
+    MAX_BLOCKS,
     Op,
     as_rows,
     in_pieces,
@@ -83,8 +83,8 @@ def median(original: Op) -> Op:
 
 def _along(op: Op, a: mx.array, axis: int | None, stream: Stream, *arguments: int) -> mx.array:
     out, shape = op(a, *arguments, axis, stream=stream), shape_of(a)
-    most = size_of(a) if axis is None or not shape else MOST_BLOCKS * shape[axis]
-    fits = size_of(out) and size_of(a) <= most and len(shape) <= MOST_AXES and not _mapping.depth
+    most = size_of(a) if axis is None or not shape else MAX_BLOCKS * shape[axis]
+    fits = size_of(out) and size_of(a) <= most and len(shape) <= MAX_AXES and not _mapping.depth
     may_misplace = IS_EARLY and len(shape) - shape.count(1) > 2 and not exporting()
     if (fits and not may_misplace) or not (shape and reaches_cuda(stream)):
         return out
@@ -101,7 +101,7 @@ def _by_rows(op: Op, x: mx.array) -> mx.array:
     """Apply an op on a matrix's rows to the last axis."""
 
     def apply(x: mx.array) -> mx.array:
-        return in_pieces(op, MOST_BLOCKS, x.reshape(-1, x.shape[-1])).reshape(*x.shape[:-1], -1)
+        return in_pieces(op, MAX_BLOCKS, x.reshape(-1, x.shape[-1])).reshape(*x.shape[:-1], -1)
 
     if not _mapping.depth or exporting():
         return apply(x)

@@ -14,7 +14,7 @@ from typing import Any
 import mlx.core as mx
 
 from backend_cuda.repairs import stock
-from backend_cuda.repairs.common import MOST_AXES, MOST_BLOCKS, Notes, Op, reaches_cuda, rerouting, shape_of, size_of
+from backend_cuda.repairs.common import MAX_AXES, MAX_BLOCKS, Notes, Op, reaches_cuda, rerouting, shape_of, size_of
 from backend_cuda.runtime.tracing import record_of, transforming
 
 LARGE = 1 << 20
@@ -32,7 +32,7 @@ def transposing(original: Op) -> Op:
 
     def transposed(a: mx.array, /, *args: Any, **kwargs: Any) -> mx.array:
         out = original(a, *args, **kwargs)
-        if size_of(out) < LARGE and out.ndim <= MOST_AXES:
+        if size_of(out) < LARGE and out.ndim <= MAX_AXES:
             return out
         before, after, stream = shape_of(a), shape_of(out), kwargs.get("stream")
         if len(after) == 2 and max(after) < LARGE:
@@ -43,7 +43,7 @@ def transposing(original: Op) -> Op:
             return out
         order = original(mx.zeros(tuple(range(a.ndim))), *args, **kwargs).shape
         is_long = _is_long(before, order, a.itemsize)
-        if not (is_long or a.ndim > MOST_AXES or (transforming() and _is_long(after, _inverse(order), a.itemsize))):
+        if not (is_long or a.ndim > MAX_AXES or (transforming() and _is_long(after, _inverse(order), a.itemsize))):
             return out
         with rerouting(stream):
             moved = _moved(a, order)
@@ -68,14 +68,14 @@ def view(x: Any) -> Any:
 
 def _most_columns(itemsize: int) -> int:
     """Each block of MLX's transposing copy takes a tile."""
-    return MOST_BLOCKS * 16 * min(16 // itemsize, 8)
+    return MAX_BLOCKS * 16 * min(16 // itemsize, 8)
 
 
 @lru_cache(1024)
 def _may_fail(before: tuple[int, ...], after: tuple[int, ...], itemsize: int) -> bool:
     old, new = ([size for size in shape if size != 1] for shape in (before, after))
     sides = (prod(side) for i in range(1, len(old)) if old[i:] + old[:i] == new for side in (old[:i], old[i:]))
-    return 0 not in old and (len(old) > MOST_AXES or max(sides, default=0) > _most_columns(itemsize))
+    return 0 not in old and (len(old) > MAX_AXES or max(sides, default=0) > _most_columns(itemsize))
 
 
 def _is_long(shape: tuple[int, ...], order: tuple[int, ...], itemsize: int) -> bool:
@@ -91,7 +91,7 @@ def _inverse(order: tuple[int, ...]) -> tuple[int, ...]:
 
 def _moved(a: mx.array, order: tuple[int, ...]) -> mx.array:
     placed = 0
-    while sum(b != a + 1 for a, b in pairwise(order)) >= MOST_AXES - 1:
+    while sum(b != a + 1 for a, b in pairwise(order)) >= MAX_AXES - 1:
         placed += _AXES_A_PASS
         step = (*order[:placed], *sorted(order[placed:]))
         a, order = _copied(a, step), tuple(map(step.index, order))

@@ -9,7 +9,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from backend_cuda.runtime import compiler, stock
+from backend_cuda.runtime import jit, stock
 from backend_cuda.runtime.counters import count
 from backend_cuda.runtime.device import Stream
 from backend_cuda.runtime.probe import Gpu
@@ -17,7 +17,7 @@ from backend_cuda.runtime.probe import Gpu
 Shape = tuple[int, ...]
 Launch = Callable[..., list[mx.array]]
 
-MOST_KEPT = 1024
+MAX_KEPT = 1024
 _kept: dict[Any, Launch] = {}
 """Never freed: other threads would keep a dead function's trace, and use it for the next one at that address."""
 
@@ -55,8 +55,8 @@ class Kernel:
     gpu: Gpu
 
     @cached_property
-    def image(self) -> compiler.Image:
-        return compiler.build(self.label, self.source, self.gpu.arch, ptx=self.gpu.ptx)
+    def image(self) -> jit.Image:
+        return jit.build(self.label, self.source, self.gpu.arch, ptx=self.gpu.ptx)
 
     def __call__(
         self,
@@ -77,7 +77,7 @@ class Kernel:
         node, key = self._node(*arguments, **options), (self, arguments, *options.items())  # type: ignore[arg-type]
         if not repeated:
             return partial(self._launch, node)
-        if key not in _kept and len(_kept) < MOST_KEPT:
+        if key not in _kept and len(_kept) < MAX_KEPT:
             _kept.setdefault(key, stock.compile(node))
         return partial(self._launch, _kept.get(key, node))
 
@@ -130,7 +130,7 @@ def kernel(name: str, gpu: Gpu, **parameters: object) -> Kernel:
         return f"constexpr auto {key} = {str(value).lower()};" if isinstance(value, int) else f"#define {key} {value}"
 
     lines = ['#include "scalars.cuh"', *(declare(*each) for each in parameters.items()), f'#include "{name}.cu"']
-    return Kernel(name, "\n".join(lines), gpu)
+    return Kernel(name.rpartition("/")[2], "\n".join(lines), gpu)
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -65,9 +65,9 @@ def _check_packages(driver: Driver, packages: dict[str, str]) -> None:
 
 def _check_compiler(arch: int, driver: Driver, packages: dict[str, str]) -> None:
     """MLX compiles some kernels as it runs, and only to the GPU's own machine code."""
-    from backend_cuda.runtime import compiler
+    from backend_cuda.runtime import jit
 
-    if arch not in compiler.architectures():
+    if arch not in jit.architectures():
         upgrade = versions.replace([], ["--upgrade", f"{NVRTC[13]}==13.*", "nvidia-nvfatbin==13.*"])
         fix = upgrade if "mlx-cuda-13" in packages else _change_extra(driver, packages)
         raise _refusal(f"the installed NVRTC does not know this GPU, which is sm_{arch}", fix)

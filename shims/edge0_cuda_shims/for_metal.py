@@ -61,9 +61,9 @@ def _as_on_a_mac(module: str, name: str, factory: str, **arguments: bool) -> Pat
 
 def _launches_kernels() -> bool:
     """The step compiler fuses the plain ops, and could not see into a kernel."""
+    from backend_cuda.compiler.frontend.opaque_ops import is_recording
     from backend_cuda.runtime import device
     from backend_cuda.runtime.exporting import exporting
-    from backend_cuda.step.placeholders import is_recording
 
     return bool(device.target()) and not is_recording() and not exporting()
 

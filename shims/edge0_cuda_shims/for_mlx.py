@@ -117,7 +117,7 @@ PATCHES = [
     Patch("mlx.core", "fast.rope", replacement("backend_cuda.ops.rope:rope")),
     Patch("mlx.core", "fast.scaled_dot_product_attention", replacement("backend_cuda.ops.attention:attention")),
     Patch("mlx.core", "fast.gated_delta_update", _gated_delta_update, optional=True),
-    Patch("mlx.core", "compile", replacement("backend_cuda.step.pointwise:compile")),
+    Patch("mlx.core", "compile", replacement("backend_cuda.compiler.pointwise:compile")),
     *(Patch("mlx.core", name, _exporting) for name in ("export_function", "exporter")),
     Patch("mlx.core", "import_function", _import_function),
     Patch("mlx.core", "conv1d", replacement("backend_cuda.ops.depthwise:conv1d")),

@@ -15,7 +15,7 @@ def _hook_model(kind: type) -> None:
     module, call = kind.__module__, vars(kind).get("__call__")
     if not (call and kind.__name__ == "Model" and (module.startswith("mlx_lm.models.") or module == "custom_model")):
         return
-    from backend_cuda.step.compiled import call_model
+    from backend_cuda.engine.dispatch import call_model
 
     @wraps(call)
     def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -43,8 +43,8 @@ def _init_subclass(original: Any) -> Any:
 
 
 def _reporting_writes(original: Callable[..., Any]) -> Callable[..., Any]:
+    from backend_cuda.engine.guard import writes
     from backend_cuda.experts import streamed
-    from backend_cuda.step import writes
 
     hook.on_deactivate(writes.intact.clear)  # Later writes would go unreported.
 
@@ -57,7 +57,7 @@ def _reporting_writes(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _reporting_access(original: Callable[..., Any]) -> Callable[..., Any]:
-    from backend_cuda.step.caches import release_all, touch, watched
+    from backend_cuda.kv.sessions import release_all, touch, watched
 
     hook.on_deactivate(release_all)
 
@@ -75,7 +75,7 @@ def _reporting_access(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _load_weights(original: Callable[..., Any]) -> Callable[..., Any]:
-    from backend_cuda.step.weights import unview
+    from backend_cuda.compiler.weights import unview
 
     @wraps(original)
     def load_weights(self: Any, file_or_weights: Any, strict: bool = True) -> Any:

@@ -68,9 +68,9 @@ def _load_model(original: Function) -> Function:
     import mlx.core as mx
     from mlx.utils import tree_flatten
 
+    from backend_cuda.compiler.weights import unview
     from backend_cuda.experts.files import check_shards
     from backend_cuda.runtime.tracing import is_computed
-    from backend_cuda.step.weights import unview
 
     @wraps(original)
     def load_model(model_path: Any, lazy: bool = False, *args: Any, **kwargs: Any) -> Any:

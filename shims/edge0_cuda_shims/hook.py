@@ -19,7 +19,7 @@ Each has ``PATCHES``, a list of ``Patch``. It may have ``AROUND``, which maps a 
 returns a context manager to hold while that module loads. They import MLX only inside functions.
 """
 
-_OURS = ("backend_cuda.ops", "backend_cuda.experts", "backend_cuda.step", "backend_cuda.repairs")
+_OURS = tuple(f"backend_cuda.{name}" for name in ("ops", "experts", "compiler", "kv", "engine", "repairs"))
 """MLX's patches import these packages' modules, so MLX must load before any of them is half imported."""
 
 _undo: list[tuple[str | None, Callable[[], object]]] = []

@@ -22,7 +22,7 @@ import mlx.core as mx
 import numpy as np
 
 import backend_cuda
-from backend_cuda.runtime import backend, compiler, device, launch, memory
+from backend_cuda.runtime import backend, device, jit, launch, memory
 from backend_cuda.runtime import cache as disk
 from backend_cuda.runtime.probe import Gpu
 
@@ -44,7 +44,7 @@ def _build(label, source, arch, ptx=False):
     twin = f'#include "scalars.cuh"\n{(HERE / "ptx.h").read_text()}'
     text = f"#define __CUDA_ARCH__ {arch}0\n{(HERE / 'cuda.h').read_text()}"
     text += (HERE / "lanes.h").read_text() * ("metal/prelude.cuh" in source)
-    text += compiler.expand(twin + source, skip=("ptx.cuh",)) + ENTRY
+    text += jit.expand(twin + source, skip=("ptx.cuh",)) + ENTRY
     name = "emulated_" + hashlib.sha256((FLAGS + text).encode()).hexdigest()[:32]
     if name not in _libraries:
         with tempfile.TemporaryDirectory() as folder:
@@ -54,12 +54,12 @@ def _build(label, source, arch, ptx=False):
                 command = ["g++", *FLAGS.split(), "-x", "c++", "-", "-o", library]
                 result = subprocess.run(command, input=text, text=True, capture_output=True)
                 if result.returncode:
-                    raise compiler.CompileError(f"[{label}] {result.stderr}")
+                    raise jit.CompileError(f"[{label}] {result.stderr}")
                 return library.read_bytes()
 
             library.write_bytes(disk.fetch(name, compile_it))
             _libraries[name] = ctypes.CDLL(str(library))
-    return compiler.Image(name, b"")
+    return jit.Image(name, b"")
 
 
 def _fenced(size, offset=0):
@@ -139,8 +139,8 @@ def emulating(gpu=HOPPER):
         for owner, name, value in (
             (backend, "active", "cuda"),
             (device, "target", lambda stream=None: emulated if stream is None else None),
-            (compiler, "build", _build),
-            (launch, "MOST_KEPT", 0),
+            (jit, "build", _build),
+            (launch, "MAX_KEPT", 0),
             (memory, "OnGpu", _OnGpu),
             (memory, "pinned", _fenced),
             (memory, "free_on_gpu", lambda: 80 * 10**9),

@@ -43,29 +43,29 @@ template <class H> void mma(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
   }
 }
 
-template <bool TURNED> Words4 load_fragments(const Words4* row) {
+template <bool TRANS> Words4 ldmatrix(const Words4* row) {
   const auto lanes = emulator::exchange(*row);
   const int g = emulator::thread() % 32 / 4, t = emulator::thread() % 4;
   const auto half = [&](int lane) { return lanes(lane).at[g / 2] >> g % 2 * 16 & 0xffff; };
   Words4 v;
-  for (int i = 0; i < 4; ++i) v.at[i] = TURNED ? half(8 * i + 2 * t) | half(8 * i + 2 * t + 1) << 16 : lanes(8 * i + g).at[t];
+  for (int i = 0; i < 4; ++i) v.at[i] = TRANS ? half(8 * i + 2 * t) | half(8 * i + 2 * t + 1) << 16 : lanes(8 * i + g).at[t];
   return v;
 }
 
 template <int N> Vector<u32, N> load_once(const void* from) { return *static_cast<const Vector<u32, N>*>(from); }
 inline const void* row_address(const void* base, u32 row, u32 pitch) { return (const u8*)base + u64(row) * pitch; }
-inline void copy_async(Words4* to, const void* from, bool valid) { *to = valid ? load_once<4>(from) : Words4{}; }
-template <int N> void stream_async(void* to, const void* from, bool valid) {
+inline void cp_async(Words4* to, const void* from, bool valid) { *to = valid ? load_once<4>(from) : Words4{}; }
+template <int N> void cp_async_streaming(void* to, const void* from, bool valid) {
   *static_cast<Vector<u32, N>*>(to) = valid ? load_once<N>(from) : Vector<u32, N>{};
 }
-inline void close_copies() {}
-template <int> void wait_for_oldest_copies() {}
-inline void wait_for_copies() {}
+inline void cp_async_commit() {}
+template <int> void cp_async_wait() {}
+inline void cp_async_wait_all() {}
 inline void sync_anywhere() { __syncthreads(); }
 
 inline u32 warp_max(u32 value) {
   const auto lanes = emulator::exchange(value);
-  for (int i = 0; i < 32; ++i) value = most(value, lanes(i));
+  for (int i = 0; i < 32; ++i) value = math::max(value, lanes(i));
   return value;
 }
 
@@ -81,7 +81,7 @@ inline u64 parameter(const u64&, u32 index) { return *static_cast<u64*>(emulator
 template <class T> T* global_pointer(u64 address) { return reinterpret_cast<T*>(address); }
 
 template <class H, int USED, int PANEL = 0, int ALL>
-void wide_mma(float (&d)[ALL][4], const u32 (&a)[4], const Words4* b, bool add) {
+void wgmma(float (&d)[ALL][4], const u32 (&a)[4], const Words4* b, bool add) {
   const int g = emulator::thread() % 32 / 4, t = emulator::thread() % 4;
   for (int j = 0; j < USED; ++j) {
     const auto half = [&](int k) -> u32 {
@@ -92,6 +92,6 @@ void wide_mma(float (&d)[ALL][4], const u32 (&a)[4], const Words4* b, bool add) 
     mma<H>(d[j], a, half(2 * t) | half(2 * t + 1) << 16, half(2 * t + 8) | half(2 * t + 9) << 16);
   }
 }
-inline void wide_begin() {}
-template <int> void wide_end() {}
-template <int, class D> void wide_ready(D&) {}
+inline void wgmma_fence() {}
+template <int> void wgmma_commit_and_wait() {}
+template <int, class D> void wgmma_pin(D&) {}

@@ -80,7 +80,7 @@ def test_top_k_breaks_ties_as_a_stable_sort(backend):
 
 @pytest.mark.parametrize(("length", "earlier"), [(70, 0), (70, 45), (5, 3)])
 def test_blocked_attention_is_causal_attention(backend, monkeypatch, length, earlier):
-    monkeypatch.setattr(blocked_attention, "MOST_SCORES", 1)
+    monkeypatch.setattr(blocked_attention, "MAX_SCORES", 1)
     random, total = np.random.default_rng(0), length + earlier
     q, k, v = (random.normal(size=shape) for shape in [(1, 4, length, 48), (1, 2, total, 48), (1, 2, total, 32)])
     weights = np.exp(q @ k.repeat(2, 1).swapaxes(2, 3) / 7) * np.tri(length, total, earlier)
@@ -89,7 +89,7 @@ def test_blocked_attention_is_causal_attention(backend, monkeypatch, length, ear
 
 
 def test_blocked_attention_holds_only_a_few_blocks(cpu, monkeypatch):
-    monkeypatch.setattr(blocked_attention, "MOST_SCORES", 1 << 17)
+    monkeypatch.setattr(blocked_attention, "MAX_SCORES", 1 << 17)
     q, kv = mx.ones((1, 2, 1024, 4)), mx.ones((1, 2, 4096, 4))
     mx.eval(q, kv)
     mx.synchronize()

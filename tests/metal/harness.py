@@ -10,9 +10,9 @@ import pytest
 from oracle import exact, normal, rounded
 
 from backend_cuda.metal import strides
-from backend_cuda.runtime import compiler
+from backend_cuda.runtime import jit
 
-nvrtc_build = compiler.build
+nvrtc_build = jit.build
 _WAYS = ["emulated", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("gpu", "gpu-sm75"))]
 runs_kernels = [pytest.mark.parametrize("kernels", _WAYS, indirect=True), pytest.mark.usefixtures("metal")]
 """A module's ``pytestmark``."""
@@ -35,7 +35,7 @@ def _as_stored(array):
 @contextmanager
 def emulating_metal():
     """Inside the emulator: pass views as they are stored, and have NVRTC compile each kernel too, for sm_75."""
-    build, launch = compiler.build, mx.fast.precompiled_cuda_kernel
+    build, launch = jit.build, mx.fast.precompiled_cuda_kernel
 
     def build_both(label, source, arch, ptx=False):
         nvrtc_build(label, source, 75)
@@ -48,7 +48,7 @@ def emulating_metal():
         return mx.array([step for array in arrays for step in _strides(array)], mx.int64)
 
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.object(compiler, "build", build_both))
+        stack.enter_context(mock.patch.object(jit, "build", build_both))
         stack.enter_context(mock.patch.object(mx.fast, "precompiled_cuda_kernel", launch_views))
         stack.enter_context(mock.patch.object(strides, "strides_of", strides_of))
         yield

@@ -7,7 +7,7 @@ import pytest
 from metal.harness import run
 
 from backend_cuda.runtime import backend, device
-from backend_cuda.runtime.compiler import CompileError
+from backend_cuda.runtime.jit import CompileError
 from backend_cuda.runtime.probe import Gpu
 
 OUT = {"out": ((1,), mx.float32)}

@@ -172,7 +172,7 @@ def test_an_explicit_gpu_stream_runs_the_kernel(gpu):
     w, x = weights((64, 128)), normal((2, 128))
     for stream in (mx.gpu, mx.new_stream(mx.gpu)):
         assert_accurate(mx.quantized_matmul(x, *w.packed, stream=stream), exact(x) @ w.dense.T)
-    assert backend_cuda.stats()["kernels"]["matvec"] == 2
+    assert backend_cuda.stats()["kernels"]["gemv"] == 2
 
 
 @pytest.mark.parametrize(

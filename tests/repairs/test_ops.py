@@ -171,7 +171,7 @@ def test_a_cpu_stream_is_left_alone(backend):
 
 
 def test_a_traced_step_is_left_alone(repaired):
-    from backend_cuda.step.placeholders import recording
+    from backend_cuda.compiler.frontend.opaque_ops import recording
 
     def traced(x):
         with recording(x, []):

@@ -51,7 +51,7 @@ def test_gather_mm_has_no_gradient_for_indices(repaired, side):
 
 @pytest.mark.parametrize("limit", [2**31 - 1, 1100], ids=["whole", "in pieces"])
 def test_gather_mm_takes_only_its_sound_kernels(repaired, monkeypatch, limit):
-    monkeypatch.setattr(gather_mm, "_MOST_BYTES", limit)
+    monkeypatch.setattr(gather_mm, "_MAX_BYTES", limit)
     monkeypatch.setattr(gather_mm, "IS_EARLY", True)
     (a, b), indices = floats((9, 3, 16), (10, 20, 8)), mx.array([4, 0, 9, 2, 2, 7, 1, 0, 5])
 

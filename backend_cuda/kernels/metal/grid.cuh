@@ -1,6 +1,6 @@
 // Metal's thread attributes, one method each, on blocks that are one-dimensional.
 //
-// Metal shrinks the threadgroups at the far edges of the grid, and packs what is left into full SIMD groups. A block
+// Metal rescales the threadgroups at the far edges of the grid, and packs what is left into full SIMD groups. A block
 // does the same, and its spare threads return at once.
 #include "metal/maths.cuh"
 

@@ -31,11 +31,11 @@ namespace inner {
 // A NaN loses, as in fmax and fmin.
 template <class T> constexpr T larger(T x, T y) {
   if constexpr (same<T, float>) if (!__builtin_is_constant_evaluated()) return ::fmaxf(x, y);
-  return most(x, y);
+  return math::max(x, y);
 }
 template <class T> constexpr T smaller(T x, T y) {
   if constexpr (same<T, float>) if (!__builtin_is_constant_evaluated()) return ::fminf(x, y);
-  return least(x, y);
+  return math::min(x, y);
 }
 template <class T> constexpr T magnitude(T x) {
   if constexpr (same<T, float>) return as_type<float>(as_type<u32>(x) & 0x7fffffff);
@@ -116,7 +116,7 @@ template <class A, class B, class C, inner::Numeric<A, B, C> = 0> constexpr auto
 }
 template <class A, inner::Numeric<A> = 0> constexpr bool any(A tests) {
   bool result = false;
-  UNROLL for (int i = 0; i < most(1, inner::widest<A>()); ++i) result |= bool(inner::component(tests, i));
+  UNROLL for (int i = 0; i < math::max(1, inner::widest<A>()); ++i) result |= bool(inner::component(tests, i));
   return result;
 }
 template <class A, inner::Numeric<A> = 0> constexpr bool all(A tests) { return !any(!tests); }

@@ -5,11 +5,11 @@ from typing import Any
 
 import mlx.core as mx
 
-from backend_cuda.step.compiled import Form, Steps
+from backend_cuda.engine.dispatch import CallKind, Steps
 from edge0_cuda_shims.for_edge0.state import ATTRIBUTES, Packed, State, put
 
 ATTRIBUTE = "_edge0_cuda_decoder"
-_STEP = Form(recurs=True)
+_STEP = CallKind(recurs=True)
 
 
 class Decoder:

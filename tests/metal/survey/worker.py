@@ -9,7 +9,7 @@ from unittest import mock
 from conftest import why_no_gpu
 
 import backend_cuda
-from backend_cuda.runtime.compiler import CompileError
+from backend_cuda.runtime.jit import CompileError
 
 OUTCOMES = ("matches", "runs but its case fails", "does not compile")
 _launches = {}

@@ -1,0 +1,1 @@
+"""Write CUDA C++ for the values of a graph."""

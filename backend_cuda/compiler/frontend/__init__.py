@@ -1,0 +1,1 @@
+"""Trace a model's own code into a graph."""

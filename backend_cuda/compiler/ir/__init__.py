@@ -1,0 +1,1 @@
+"""The typed graph, its builder, its verifier and each op's definition in plain MLX."""

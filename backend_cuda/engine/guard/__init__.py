@@ -1,0 +1,1 @@
+"""Learn what a call reads in Python, and notice when that changes."""

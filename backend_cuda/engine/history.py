@@ -1,0 +1,63 @@
+"""Decide which calls of a sequence are compiled, from that sequence's own calls alone.
+
+A compiled step rounds differently from the ops that it replaces. If the choice depended on what is compiled already,
+the same prompt would give other text on its second run.
+"""
+
+from typing import Any
+
+from backend_cuda.compiler.ir.graph import MAX_TOKENS
+from backend_cuda.engine.guard.snapshot import Guard
+
+WARM_UP = 2
+"""Calls that run op by op before a kind of call that may not recur is compiled."""
+FIRST_KINDS = 4
+"""A function with no caches is compiled at first sight for this many kinds of call."""
+
+_GAP = 16  # A kind of call that has not come for this many calls starts its warm-up again.
+_PAID_OFF = 256  # Calls with no change that are worth a build.
+_LONGEST_WAIT = 512
+
+
+class History:
+    """The calls of one sequence since its last prefill, or those of a function that has no caches."""
+
+    def __init__(self, generation: int, position: int | None) -> None:
+        self.generation = generation
+        """How many times the model had changed at the last call."""
+        self._start = self._position = position or 0
+        self.calls = 0
+        self.recurring: set[Any] = set()
+        self.probation: Guard | None = None
+        """After a change, what must stay the same until the wait is over."""
+        self.excuse = "warm-up"
+        self._sightings: dict[Any, tuple[int, int]] = {}
+        self._patience = self._resumes = 0
+
+    def continues_at(self, position: int | None) -> bool:
+        """Say whether a call goes on from the last. Speculative decoding trims a few tokens, and still does."""
+        if position is None:
+            return True
+        last, self._position = self._position, position
+        return position > max(self._start, last - MAX_TOKENS)
+
+    def is_waiting(self) -> bool:
+        return self.calls < self._resumes
+
+    def back_off(self) -> None:
+        """Wait after a change, twice as long as before unless the last program paid off."""
+        is_soon = self._patience and self.calls - self._resumes < _PAID_OFF
+        self._patience = min(2 * self._patience, _LONGEST_WAIT) if is_soon else WARM_UP
+        self._resumes = self.calls + self._patience
+
+    def recurs(self, kind: Any) -> bool:
+        """Count a call, and say whether its kind has had its warm-up."""
+        if kind not in self.recurring:
+            seen, last = self._sightings.pop(kind, (0, 0))
+            seen = seen + 1 if self.calls - last <= _GAP else 1
+            self._sightings[kind] = seen, self.calls
+            if len(self._sightings) > _GAP:
+                self._sightings.pop(next(iter(self._sightings)))
+            if seen > WARM_UP:
+                self.recurring.add(kind)
+        return kind in self.recurring

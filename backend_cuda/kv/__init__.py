@@ -1,0 +1,1 @@
+"""mlx-lm's caches, as compiled programs hold them and as traces see them."""

@@ -1,0 +1,61 @@
+"""Compiled decoding beside the same model run op by op."""
+
+import copy
+import os
+from contextlib import contextmanager
+from itertools import count
+from unittest import mock
+
+import numpy as np
+import tiny_models
+from oracle import exact
+
+import backend_cuda
+from backend_cuda.engine import dispatch
+
+
+class Twins:
+    """One model with two caches: ``cache`` for compiled steps, and ``plain`` for steps op by op."""
+
+    def __init__(self, model, lengths=5, cache=None, tolerance=2e-4):
+        self.model = tiny_models.build(model) if isinstance(model, str) else model
+        self.cache = tiny_models.prefilled(self.model, lengths) if cache is None else cache
+        self.plain = copy.deepcopy(self.cache)
+        self.batch, self.tolerance, self.seeds = np.size(lengths), tolerance, count()
+
+    @staticmethod
+    @contextmanager
+    def op_by_op():
+        with mock.patch.dict(os.environ, {dispatch.SWITCH: "0"}):
+            yield
+
+    @staticmethod
+    def counted(name):
+        return backend_cuda.stats().get("step", {}).get(name, 0)
+
+    @staticmethod
+    def reasons():
+        names = backend_cuda.stats().get("step", {})
+        return [name for name in names if name.startswith("declined") and dispatch.SWITCH not in name]
+
+    def fork(self):
+        twins = copy.copy(self)
+        twins.cache, twins.plain = copy.deepcopy(self.cache), copy.deepcopy(self.plain)
+        return twins
+
+    def both(self, change):
+        """Call ``change`` with each layer of both caches."""
+        for layer in (*self.cache, *self.plain):
+            change(layer)
+
+    def decode(self, steps, length=1):
+        """Feed both the same tokens, compare the logits, and return how many steps were replayed."""
+        before = self.counted("replays")
+        for _ in range(steps):
+            tokens = tiny_models.tokens(self.batch, length, next(self.seeds))
+            got = exact(self.model(tokens, cache=self.cache))
+            with self.op_by_op():
+                expected = exact(self.model(tokens, cache=self.plain))
+            assert np.isfinite(expected).all()
+            np.testing.assert_allclose(got, expected, rtol=0, atol=self.tolerance * np.abs(expected).max())
+        return self.counted("replays") - before
