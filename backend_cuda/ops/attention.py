@@ -4,6 +4,8 @@ cuDNN takes tens of milliseconds to plan each new shape, and nearly every prompt
 on sm_75, stock MLX holds every score in memory.
 """
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from math import prod
 from typing import Any
 
@@ -13,11 +15,77 @@ from backend_cuda.ops.formats import FLOATS, cast
 from backend_cuda.ops.numbers import on_device
 from backend_cuda.ops.plan import tensor_terms
 from backend_cuda.runtime import device, stock
-from backend_cuda.runtime.launch import ceil_div, kernel
+from backend_cuda.runtime.launch import Kernel, ceil_div, kernel
 from backend_cuda.runtime.probe import Gpu
 from backend_cuda.runtime.tracing import transforming
 
 _WIDEST, _QUERIES = 256, 128
+_NO_WINDOW = 2**30
+
+
+@dataclass(frozen=True)
+class CausalAttention:
+    """Attention of new tokens over a KV buffer that already holds them, with the lengths as run-time data.
+
+    The query at row i of the buffer sees the keys j with i - window < j <= i. ``integers[0]`` is the number of new
+    tokens, and ``integers[position_slot]`` is the row of the first.
+    """
+
+    dtype: mx.Dtype
+    heads: int
+    key_heads: int
+    dk: int
+    dv: int
+    scale: float
+    window: int | None
+    sinks: bool
+    position_slot: int
+
+    def supports(self, gpu: Gpu) -> bool:
+        typed = self.dtype in FLOATS and not tensor_terms(self.dtype, gpu)
+        return typed and self.dk % 32 == self.dv % 64 == 0 and max(self.dk, self.dv) <= _WIDEST
+
+    def bind(self, max_tokens: int, gpu: Gpu) -> "BoundAttention":
+        return BoundAttention(self, max_tokens, gpu)
+
+
+@dataclass(frozen=True)
+class BoundAttention:
+    """The launch for up to ``max_tokens`` tokens."""
+
+    op: CausalAttention
+    max_tokens: int
+    gpu: Gpu
+
+    @property
+    def kernels(self) -> tuple[Kernel, ...]:
+        op, gpu = self.op, self.gpu
+        step, resident = _tiles(op.dk + op.dv, gpu)
+        sizes = {"DK": op.dk, "DV": op.dv, "QUERIES": _QUERIES, "KEYS": step, "BLOCKS": resident}
+        flags = {"CAUSAL": True, "MASKED": False, "SINKS": op.sinks, "HOPPER": gpu.hopper}
+        return (kernel("attention/attention", gpu, **sizes, H=op.dtype, MASK=op.dtype, **flags),)
+
+    def __call__(
+        self,
+        q: mx.array,
+        k: mx.array,
+        v: mx.array,
+        integers: mx.array,
+        sinks: mx.array | None,
+        after: Sequence[mx.array] = (),
+    ) -> mx.array:
+        op = self.op
+        lengths = [self.max_tokens, k.shape[2], op.position_slot, op.window or _NO_WINDOW]
+        [y] = self.kernels[0](
+            [q, k, v, q, q if sinks is None else cast(sinks, op.dtype), integers, *(*after, q, q)[:2]],
+            [(self.max_tokens, op.heads, op.dv)],
+            [op.dtype],
+            [*lengths, op.heads // op.key_heads, 0, 0, 0, float(op.scale)],
+            blocks=(op.heads, ceil_div(self.max_tokens, _QUERIES), 1),
+            threads=2 * _QUERIES,
+            shared=4 * _tiles(op.dk + op.dv, self.gpu)[0] * (ceil_div(op.dk, 64) * 64 + op.dv),
+        )
+        return y
 
 
 def attention(q: mx.array, k: mx.array, v: mx.array, **options: Any) -> mx.array:
@@ -45,10 +113,10 @@ def attention(q: mx.array, k: mx.array, v: mx.array, **options: Any) -> mx.array
     [y] = kernel(
         "attention/attention", gpu, DK=dk, DV=dv, QUERIES=_QUERIES, KEYS=step, BLOCKS=resident, **types, **flags
     )(
-        [x, k, v, *(unread if each is None else each for each in (mask, cast(sinks, q.dtype)))],
+        [x, k, v, *(unread if each is None else each for each in (mask, cast(sinks, q.dtype))), unread, unread, unread],
         [(batch, queries, heads, dv)],
         [q.dtype],
-        [queries, keys, heads // key_heads, *strides, float(options["scale"])],
+        [queries, keys, -1, _NO_WINDOW, heads // key_heads, *strides, float(options["scale"])],
         blocks=(heads, ceil_div(queries, _QUERIES), batch),
         threads=2 * _QUERIES,
         shared=4 * step * (ceil_div(dk, 64) * 64 + dv),

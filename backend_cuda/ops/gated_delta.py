@@ -1,20 +1,72 @@
 """The gated delta rule, the linear attention of Qwen3.5, Qwen3-Next, Kimi Linear and Ling."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from math import isqrt
 from typing import Any
 
 import mlx.core as mx
 
 from backend_cuda.ops.autodiff import detached, or_zeros
-from backend_cuda.ops.formats import cast, require_float
+from backend_cuda.ops.formats import FLOATS, cast, require_float
 from backend_cuda.runtime import device
 from backend_cuda.runtime.counters import count
 from backend_cuda.runtime.launch import Kernel, ceil_div, kernel
+from backend_cuda.runtime.probe import Gpu
 from backend_cuda.runtime.tracing import transforming
 
 WIDEST_KEY, WIDEST_GRADIENT_KEY = 512, 256
 """The most that the kernels' registers hold. Wider heads take the plain loop, on the GPU."""
+
+
+@dataclass(frozen=True)
+class DeltaScan:
+    """The rule over one sequence whose length is run-time data, in ``integers[0]``.
+
+    ``dtypes`` are those of q, k, v, g, beta and the state.
+    """
+
+    dtypes: tuple[mx.Dtype, ...]
+    key_heads: int
+    heads: int
+    dk: int
+    dv: int
+    per_channel: bool
+
+    def supports(self, gpu: Gpu) -> bool:
+        return self.dk <= WIDEST_KEY and all(dtype in FLOATS for dtype in self.dtypes)
+
+    def bind(self, max_tokens: int, gpu: Gpu) -> "BoundScan":
+        return BoundScan(self, max_tokens, gpu)
+
+
+@dataclass(frozen=True)
+class BoundScan:
+    """The launch for up to ``max_tokens`` tokens."""
+
+    op: DeltaScan
+    max_tokens: int
+    gpu: Gpu
+
+    @property
+    def kernels(self) -> tuple[Kernel, ...]:
+        op = self.op
+        types = dict(zip(("Q", "K", "V", "G", "BETA", "STATE"), op.dtypes, strict=True))
+        types["NEW_STATE"] = op.dtypes[5] if op.dtypes[5] == op.dtypes[0] else mx.float32
+        return (kernel("delta/gated_delta", self.gpu, **types, DK=op.dk, PER_CHANNEL=op.per_channel, MASKED=False),)
+
+    def __call__(
+        self, q: mx.array, k: mx.array, v: mx.array, g: mx.array, beta: mx.array, state: mx.array, integers: mx.array
+    ) -> list[mx.array]:
+        op = self.op
+        return self.kernels[0](
+            [q, k, v, g, beta, state, beta, integers],
+            [(self.max_tokens, op.heads, op.dv), state.shape],
+            _dtypes(q, state),
+            [0, op.key_heads, op.heads, op.dv],
+            blocks=(ceil_div(op.dv, 16), op.heads, 1),
+            threads=128,
+        )
 
 
 def gated_delta(
@@ -90,7 +142,7 @@ def _forward(*operands: Any) -> list[mx.array]:
     q, k, v, g, beta, state, mask = operands
     (batch, tokens, key_heads, _), (heads, dv) = q.shape, v.shape[2:]
     return _kernel("gated_delta", operands)(
-        [q, k, v, g, beta, state, beta if mask is None else mask],
+        [q, k, v, g, beta, state, beta if mask is None else mask, beta],
         [v.shape, state.shape],
         _dtypes(q, state),
         [tokens, key_heads, heads, dv],

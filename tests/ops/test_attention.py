@@ -9,6 +9,8 @@ from mlx_lm.models import base
 from oracle import exact, normal
 
 import backend_cuda
+from backend_cuda.ops.attention import CausalAttention
+from backend_cuda.runtime import device
 
 
 def operands(queries, keys, dk=64, dv=64, dtype=mx.float16, batch=1):
@@ -80,3 +82,15 @@ def test_what_the_kernel_lacks_stays_with_mlx(kernels):
     for arrays in (operands(1, 9), operands(9, 9, 80, 80), operands(9, 9, dtype=mx.float32), operands(9, 4)):
         mx.fast.scaled_dot_product_attention(*arrays, scale=0.2, mask="causal")
     assert not backend_cuda.stats()["kernels"]
+
+
+@pytest.mark.parametrize(("tokens", "position", "window"), [(5, 0, None), (40, 150, 70)])
+def test_lengths_as_data(kernels, tokens, position, window):
+    q, k, v = operands(tokens, position + tokens)
+    sinks = normal((4,), mx.float16)
+    buffers = [mx.pad(each, [(0, 0), (0, 0), (0, 9), (0, 0)], constant_values=mx.nan) for each in (k, v)]
+    bound = CausalAttention(mx.float16, 4, 2, 64, 64, 0.2, window, True, 2).bind(64, device.target())
+    got = bound(mx.contiguous(q[0].swapaxes(0, 1)), *buffers, mx.array([tokens, 0, position]), sinks, buffers[:1])
+    ages = mx.arange(position, position + tokens)[:, None] - mx.arange(position + tokens)
+    wanted = expected(q, k, v, 0.2, (ages >= 0) & (ages < (window or 2**30)), sinks)
+    np.testing.assert_allclose(exact(got)[:tokens], wanted[0].swapaxes(0, 1), atol=3e-3)

@@ -6,7 +6,8 @@ import pytest
 from oracle import assert_accurate, exact, normal, rounded
 
 import backend_cuda
-from backend_cuda.ops.gated_delta import gated_delta, reference
+from backend_cuda.ops.gated_delta import DeltaScan, gated_delta, reference
+from backend_cuda.runtime import device
 
 
 def operands(batch, tokens, key_heads, heads, dk, dv, per_channel, dtype, state_dtype=mx.float32):
@@ -112,3 +113,12 @@ def test_derivatives(gpu):
         expected = [exact(each) for each in derivatives(reference)]
     for ours, theirs in zip(derivatives(gated_delta), expected, strict=True):
         assert_accurate(ours, theirs)
+
+
+def test_the_length_as_data(kernels):
+    arrays = operands(1, 37, 2, 4, 128, 32, False, mx.bfloat16)
+    bound = DeltaScan(tuple(each.dtype for each in arrays), 2, 4, 128, 32, False).bind(64, device.target())
+    y, state = bound(*(each[0] for each in arrays[:5]), arrays[5], mx.array([37]))
+    expected_y, expected_state = loop(arrays, None)
+    assert_accurate(y[:37], expected_y[0], mx.bfloat16)
+    assert_accurate(state, expected_state, mx.float32)

@@ -21,13 +21,16 @@ struct Tiles {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
-    KERNEL(const H* q, const H* k, const H* v, const MASK* mask, const H* sinks, H* out, int queries, int keys, int repeats,
-           int mask_batch, int mask_head, int mask_query, float scale) {
+    KERNEL(const H* q, const H* k, const H* v, const MASK* mask, const H* sinks, const int* integers, const void*, const void*,
+           H* out, int max_queries, int capacity, int position_slot, int window, int repeats, int mask_batch, int mask_head, int mask_query, float scale) {
+  const int queries = position_slot < 0 ? max_queries : integers[0];
+  const int keys = position_slot < 0 ? capacity : integers[position_slot] + queries;
   Tiles& tiles = *reinterpret_cast<Tiles*>(shared_bytes());
   const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4, heads = gridDim.x, head = blockIdx.x, batch = blockIdx.z;
   const int start = QUERIES * (gridDim.y - 1 - blockIdx.y), own = start + threadIdx.x / 32 * 16 + g;  // The longest go first.
+  if (start >= queries) return;
   const int earlier = keys - queries, runs = ceil_div(CAUSAL ? math::min(earlier + start + QUERIES, keys) : keys, KEYS);
-  const u64 key_row = u64(batch * (heads / repeats) + head / repeats) * keys;
+  const u64 key_row = u64(batch * (heads / repeats) + head / repeats) * capacity;
   k += key_row * DK, v += key_row * DV, mask += u64(batch) * mask_batch + u64(head) * mask_head;
   tiles.keys[0].request<THREADS>(k, keys);
 
@@ -50,10 +53,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
   const auto weigh = [&](int run) {
     const int first = run * KEYS;
     UNROLL for (int i = 0; i < KEYS / 2; ++i) scores[i / 4][i % 4] *= scale * UNIT;
-    if (MASKED || first + KEYS > (CAUSAL ? earlier + start + 1 : keys)) {
+    if (MASKED || window < keys || first + KEYS > (CAUSAL ? earlier + start + 1 : keys)) {
       UNROLL for (int i = 0; i < KEYS / 2; ++i) {
         const int r = i % 4 / 2, ahead = i / 4 * 8 + i % 2;
-        const bool exists = ahead < (CAUSAL ? earlier + row(r) + 1 : keys) - first - 2 * t;
+        const bool exists = ahead < (CAUSAL ? earlier + row(r) + 1 : keys) - first - 2 * t &&
+                            earlier + row(r) - (first + 2 * t + ahead) < window;
         float& score = scores[i / 4][i % 4];
         if constexpr (MASKED) {  // As in MLX, a query that sees nothing takes the mean of the values.
           const MASK seen = exists ? (mask + u32(row(r) * mask_query + first + 2 * t))[ahead] : MASK{};

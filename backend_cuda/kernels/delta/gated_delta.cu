@@ -11,7 +11,9 @@ constexpr int SPAN = DK <= 128 ? 8 : DK <= 256 ? 4 : 2, LOADS = SPAN * Row::PADD
 extern "C" __global__ void __launch_bounds__(THREADS)
     KERNEL(const Q* __restrict__ q, const K* __restrict__ k, const V* __restrict__ v, const G* __restrict__ g,
            const BETA* __restrict__ beta, const STATE* __restrict__ state, const bool* __restrict__ mask,
-           Q* __restrict__ y, NEW_STATE* __restrict__ new_state, int tokens, int key_heads, int heads, int dv) {
+           const int* integers, Q* __restrict__ y, NEW_STATE* __restrict__ new_state, int tokens, int key_heads, int heads,
+           int dv) {
+  if (tokens == 0) tokens = integers[0];
   __shared__ Vector<float, 4> vectors[2][2 + PER_CHANNEL][SPAN][Row::PADDED / 4];  // q, k, and perhaps g
   __shared__ Vector<float, 4> scalars[2][SPAN][ROWS];                              // v, beta, g, mask
   const int head = blockIdx.y, key_head = head / (heads / key_heads), own = threadIdx.x / Row::LANES * EACH;
