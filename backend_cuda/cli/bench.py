@@ -44,25 +44,31 @@ def run(args: argparse.Namespace) -> None:
     backend = select_backend()
 
     import mlx.core as mx
+    import mlx_lm
 
     from backend_cuda.cli import timing
 
     card = mx.device_info().get("device_name", "CPU")
-    print(f"{card}, MLX {mx.__version__}, backend {backend}. Tokens per second:")
+    print(f"{card}, MLX {mx.__version__}, backend {backend}. Figures with no unit are tokens per second.")
     results: dict[str, Figures] = {backend: {}}
+
+    def save() -> None:
+        if args.json:
+            report = {"card": card, "mlx": mx.__version__, "mlx_lm": mlx_lm.__version__, "backends": results}
+            args.json.write_text(json.dumps(report, indent=1))
+
     for name in args.models:
         figures = results[backend][name] = {}
-        print(f"{name:16}", end="", flush=True)
+        print(name, flush=True)
         with nullcontext() if name in CONFIGS else blaming(f"run the model {name!r}"):
             for label, value in timing.measure(load(name), args.full):
                 figures[label] = value
-                print(f"  {label} {value:,.{2 if value < 10 else 0}f}", end="", flush=True)
-        print()
+                print(timing.line(label, value), flush=True)
+                save()  # A run that is cut short leaves what it has measured.
         mx.clear_cache()
     if backend != "mlx" and not args.no_stock:
         results["mlx"] = _stock(args.models)
-    if args.json:
-        args.json.write_text(json.dumps({"card": card, "mlx": mx.__version__, "backends": results}, indent=1))
+        save()
     if args.chart:
         draw(results, card, args.chart)
 
