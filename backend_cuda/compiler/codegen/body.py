@@ -1,89 +1,88 @@
-"""Assemble one phase's device function from steps, with the barriers and waits that they need.
+"""Assemble the code of one block from stages, with the barriers that they need.
 
-A step is a piece of code that the whole block runs. Steps are written in any order and sorted afterwards, so that
-whatever does not need the latest phase runs before the wait for it. In its text, ``@(...)`` marks the
-numbers that differ between the phases that use it.
+A stage is a piece of code that the whole block runs. Stages are written in any order, even one inside another, and are
+sorted afterwards. The code calls ``kernels/generated/``, and finds its block's number in a variable named ``block``.
 """
 
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import count
 from math import prod
 from typing import Any
 
 from backend_cuda.compiler.codegen.index import Coords, Index, unflatten, variable
-from backend_cuda.compiler.ir.graph import Node
-from backend_cuda.compiler.megakernel.schedule import Phase, Schedule
 from backend_cuda.runtime.launch import ceil_div
 
 THREADS = 256
+"""As in ``kernels/generated/block.cuh``."""
 WARPS = THREADS // 32
-OWN_ARGUMENTS = 3
-"""The body, first block and counter of the phase. See ``kernels/megakernel/phase.cuh``."""
-
-Argument = tuple[str, Any]
-"""``("pointer" | "integer" | "capacity" | "counter" | "blocks", node)`` or ``("scratch" | "zeros", bytes)``."""
+MAX_UNROLL = 4
+"""Turns of a loop whose loads are in flight together. More only lengthens the code."""
 
 
 @dataclass(eq=False)
-class Step:
+class Stage:
+    after: list["Stage"]
+    """The stages whose shared memory it reads."""
+    inline: bool
+    """Inline stages share one C++ scope. Any other has its own."""
+    numbers: Iterator[int]
+    """For the names of its variables."""
     lines: list[str] = field(default_factory=list)
     known: dict[Any, str] = field(default_factory=dict)
-    loads: dict[Node, None] = field(default_factory=dict)
-    after: list["Step"] = field(default_factory=list)
-    time: int = -1
-    level: int = 0
-    inline: bool = False
+    """The variable in scope that holds each expression, or each ``(node, coords)``."""
+    level: int = -1
+    """Stages run in order of level. A subclass raises it if the stage reads what the block must wait for."""
+    depth: int = 0
+    """How many barriers of its level come before it."""
 
 
 class Body:
-    def __init__(self, schedule: Schedule, phase: Phase) -> None:
-        self.schedule, self.phase = schedule, phase
-        self.arguments: dict[Argument, int] = {}
+    def __init__(self) -> None:
         self.shared_bytes = 0
         self.blocks = 1
-        self.early: dict[Node, None] = {}
-        """Small arrays to prefetch at the start."""
-        self._steps: list[Step] = []
-        self._open: list[Step] = []
-        self._names = self._rotation = 0
+        self.stages: list[Stage] = []
+        self._open: list[Stage] = []
+        self._inline_numbers = count()
+        self._next_thread = 0
 
     @property
-    def current(self) -> Step:
+    def current(self) -> Stage:
         return self._open[-1]
 
     def spread(self, counts: Sequence[int]) -> Coords:
-        """Give the phase one block for each place in ``counts``, and return this block's."""
+        """Ask for a grid of ``counts`` blocks, and return this block's coordinates in it."""
         self.blocks = prod(counts)
         return unflatten(variable("block", self.blocks, uniform=True), counts)
 
-    def argument(self, kind: str, value: Any) -> str:
-        """Return the number of an argument, adding it if it is new."""
-        return f"@({self.arguments.setdefault((kind, value), OWN_ARGUMENTS + len(self.arguments))})"
-
-    def reserve(self, size: int, alignment: int = 16) -> str:
+    def reserve(self, size: int, alignment: int = 16) -> int:
         """Reserve ``size`` bytes of shared memory, and return their offset."""
         offset = ceil_div(self.shared_bytes, alignment) * alignment
         self.shared_bytes = offset + size
-        return f"@(LOCALS + {offset})"
+        return offset
 
-    def allocate(self, c_type: str, size: int) -> str:
-        return f"local<{c_type}>({self.reserve(size)})"
+    def shared_offset(self, offset: int) -> str:
+        """Return how the current stage names an offset that :meth:`reserve` gave."""
+        return str(offset)
+
+    def shared_pointer(self, c_type: str, offset: int) -> str:
+        return f"local<{c_type}>({self.shared_offset(offset)})"
 
     def name(self) -> str:
-        self._names += 1
-        return f"v{self._names}"
+        """Return a name for a new variable of the current stage."""
+        return f"v{next(self.current.numbers)}"
 
     def emit(self, *lines: str) -> None:
         self.current.lines += lines
 
     def let(self, c_type: str, text: str) -> str:
         """Return a variable that holds ``text``, the same one for the same text."""
-        if text not in self.current.known:
-            self.current.known[text] = name = self.name()
-            self.emit(f"const {c_type} {name} = {text};")
-        return self.current.known[text]
+        known = self.current.known
+        if text not in known:
+            known[text] = self.name()
+            self.emit(f"const {c_type} {known[text]} = {text};")
+        return known[text]
 
     def store(self, pointer: str, c_type: str, offset: Index, values: Sequence[str]) -> None:
         """Write neighbouring values as one vector."""
@@ -91,78 +90,68 @@ class Body:
         self.emit(f"*reinterpret_cast<{vector}*>({pointer} + {offset}) = {vector}{{{{{', '.join(values)}}}}};")
 
     @contextmanager
-    def step(self, *after: Step, inline: bool = False) -> Iterator[Step]:
-        """Write a step. Only ``inline`` steps can share variables."""
-        self._open.append(step := Step(after=list(after), inline=inline))
-        yield step
-        self._steps.append(self._open.pop())
-        times = [self.schedule.storing[node].time for node in step.loads] + [each.time for each in step.after]
-        step.time = max(times, default=-1)
-        step.level = max((each.level + 1 for each in step.after if each.time == step.time), default=0)
+    def stage(self, *after: Stage, inline: bool = False) -> Iterator[Stage]:
+        """Write a stage. Only ``inline`` stages can share variables."""
+        stage = Stage(list(after), inline, self._inline_numbers if inline else count())
+        self._open.append(stage)
+        yield stage
+        self.stages.append(self._open.pop())
+        stage.level = max(each.level for each in (stage, *stage.after))
+        stage.depth = max((each.depth + 1 for each in stage.after if each.level == stage.level), default=0)
 
     @contextmanager
     def scope(self, head: str, tail: str = "}") -> Iterator[None]:
-        step, known = self.current, dict(self.current.known)
-        step.lines.append(f"{head} {{")
+        stage, known = self.current, dict(self.current.known)
+        stage.lines.append(f"{head} {{")
         yield
-        step.lines.append(tail)
-        step.known = known
+        stage.lines.append(tail)
+        stage.known = known
 
     def thread(self, busy: int) -> str:
         """Number the threads so that consecutive small loops, each for ``busy`` of them, run on different warps."""
-        start = self._rotation if busy <= THREADS // 2 else 0
-        self._rotation = (start + ceil_div(busy, 32) * 32) % THREADS if busy <= THREADS // 2 else self._rotation
+        if busy > THREADS // 2:
+            return "threadIdx.x"
+        start = self._next_thread
+        self._next_thread = (start + ceil_div(busy, 32) * 32) % THREADS
         return f"(threadIdx.x - {start}u) % {THREADS}u" if start else "threadIdx.x"
 
     @contextmanager
     def loop(self, extents: Sequence[int], width: int = 1) -> Iterator[list[Coords]]:
-        """Share a box among the threads. Each turn has ``width`` places, which are neighbours along the last axis."""
-        count, name = prod(extents) // width, self.name()
-        unroll = min(ceil_div(count, THREADS), 4)
+        """Share a box among the threads. Each turn has ``width`` elements, which are neighbours along the last axis."""
+        runs, name = prod(extents) // width, self.name()
+        turns = ceil_div(runs, THREADS)
         with self.scope(
-            f'_Pragma("unroll {unroll}") for (u32 turn = 0, {name} = {self.thread(count)}; '
-            f"turn < {ceil_div(count, THREADS)}; ++turn, {name} += {THREADS}) if ({name} < {count})"
+            f'_Pragma("unroll {min(turns, MAX_UNROLL)}") for (u32 turn = 0, {name} = {self.thread(runs)}; '
+            f"turn < {turns}; ++turn, {name} += {THREADS}) if ({name} < {runs})"
         ):
-            yield [unflatten(variable(name, count) * width + lane, extents) for lane in range(width)]
+            yield [unflatten(variable(name, runs) * width + lane, extents) for lane in range(width)]
 
     @contextmanager
-    def inside(self, place: Sequence[Index], shape: Sequence[int]) -> Iterator[None]:
-        """Skip places that a last, partial tile has beyond ``shape``."""
-        tests = [f"{index} < {size}u" for index, size in zip(place, shape, strict=True) if index.high >= size]
+    def inside(self, coords: Sequence[Index], shape: Sequence[int]) -> Iterator[None]:
+        """Skip the elements that a last, partial tile has beyond ``shape``."""
+        tests = [f"{index} < {size}u" for index, size in zip(coords, shape, strict=True) if index.high >= size]
         with self.scope(f"if ({' && '.join(tests)})" if tests else ""):
             yield
 
-    def text(self, functions: dict[str, int]) -> str:
-        """Return the statements, adding to ``functions`` those that they call. Call it once."""
+    def text(self) -> str:
+        """Return the statements of all stages, in order."""
         lines = []
-        for node in self.early:
-            size = prod(node.shape) * node.dtype.size
-            share = ceil_div(size, 1024 * self.blocks) * 1024
-            lines.append(f"prefetch_share({self.argument('pointer', node)}, {size}, {share}, block);")
-        storing = self.schedule.storing
-        awaited = {storing[node]: node for step in self._steps for node in step.loads}
-        unsettled: set[Step] = set()
-        for step in sorted(self._steps, key=lambda step: (step.time, step.level)):
-            if due := [awaited.pop(phase) for phase in list(awaited) if phase.time <= step.time]:
-                first, *_ = (self.argument(kind, node) for node in due for kind in ("counter", "blocks"))
-                lines.append(f"wait_for_phases({first}, {len(due)});")
-                unsettled.clear()
-            elif unsettled.intersection(step.after):
-                lines.append("__syncthreads();")
-                unsettled.clear()
-            lines += step.lines if step.inline else [_call("\n".join(step.lines), functions)]
-            unsettled.add(step)
-        return "\n".join(lines).replace("@", "")
+        since_barrier: set[Stage] = set()
+        for stage in sorted(self.stages, key=lambda stage: (stage.level, stage.depth)):
+            barrier = self.wait_before(stage)
+            if not barrier and since_barrier.intersection(stage.after):
+                barrier = "__syncthreads();"
+            if barrier:
+                lines.append(barrier)
+                since_barrier.clear()
+            lines += stage.lines if stage.inline else self.out_of_line(stage)
+            since_barrier.add(stage)
+        return "\n".join(lines)
 
+    def wait_before(self, stage: Stage) -> str | None:
+        """Return the statement, if any, that waits for the stage's level. It must end in a barrier."""
+        return None
 
-def _call(text: str, functions: dict[str, int]) -> str:
-    """Make a step a function of its argument numbers and offsets, so that phases which need the same step share it.
-
-    That shortens the compile, and keeps a model's code within the GPU's instruction cache.
-    """
-    names, values = dict[str, int](), dict[str, int]()
-    text = re.sub(r"\bv\d+\b", lambda match: f"v{names.setdefault(match[0], len(names))}", text)
-    text = re.sub(r"@\((.*?)\)", lambda match: f"p{values.setdefault(match[1], len(values))}", text)
-    parameters = "".join(f", u32 p{i}" for i in values.values())
-    number = functions.setdefault(f"(u32 block{parameters}) {{\n{text}\n}}", len(functions))
-    return f"step{number}({', '.join(['block', *values])});"
+    def out_of_line(self, stage: Stage) -> list[str]:
+        """Return the statements that run a stage which is not inline."""
+        return ["{", *stage.lines, "}"]

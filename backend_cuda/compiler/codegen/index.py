@@ -109,27 +109,27 @@ def variable(text: str, size: int, uniform: bool = False) -> Index:
     return Index(0, [(Atom(text, size - 1, uniform), 1)])
 
 
-def flatten(place: Sequence[Index], shape: Sequence[int]) -> Index:
+def flatten(coords: Sequence[Index], shape: Sequence[int]) -> Index:
     flat = ZERO
-    for index, size in zip(place, shape, strict=True):
+    for index, size in zip(coords, shape, strict=True):
         flat = flat * size + index
     return flat
 
 
 def unflatten(flat: Index, shape: Sequence[int]) -> Coords:
-    place = [ZERO] * len(shape)
+    coords = [ZERO] * len(shape)
     axes = [axis for axis, size in enumerate(shape) if size > 1]
     for axis in reversed(axes[1:]):
-        flat, place[axis] = divmod(flat, shape[axis])
+        flat, coords[axis] = divmod(flat, shape[axis])
     if axes:
-        place[axes[0]] = flat
-    return tuple(place)
+        coords[axes[0]] = flat
+    return tuple(coords)
 
 
-def reshape(place: Coords, shape: Sequence[int], into: Sequence[int]) -> Coords:
-    """Return the same element's place in the shape ``into``, leaving alone the axes that both end with."""
+def reshape(coords: Coords, shape: Sequence[int], into: Sequence[int]) -> Coords:
+    """Return the same element's coordinates in the shape ``into``, leaving alone the axes that both end with."""
     shape, into = list(shape), list(into)
-    before, kept = list(place), list[Index]()
+    before, kept = list(coords), list[Index]()
     while into and shape and (1 in (shape[-1], into[-1]) or shape[-1] == into[-1]):
         if shape[-1] == 1:
             del shape[-1], before[-1]

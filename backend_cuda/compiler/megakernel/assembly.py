@@ -11,10 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from backend_cuda.compiler.codegen.body import OWN_ARGUMENTS, Argument, Body
+from backend_cuda.compiler.ir.analysis import ancestors, size
 from backend_cuda.compiler.ir.graph import Node, Op, Unsupported, walk
 from backend_cuda.compiler.megakernel import phases
-from backend_cuda.compiler.megakernel.schedule import Phase, Schedule, ancestors, size
+from backend_cuda.compiler.megakernel.body import OWN_ARGUMENTS, Argument, PhaseBody
+from backend_cuda.compiler.megakernel.schedule import Phase, Schedule
 from backend_cuda.compiler.passes.prepare import prepare, stacked_rows
 from backend_cuda.runtime.launch import ceil_div
 from backend_cuda.runtime.probe import Gpu
@@ -28,7 +29,7 @@ _MAX_PARAMETERS = 500  # Of 8 bytes, in the 4 KB that every driver allows.
 _SLOT = 52  # The first bit of an entry's slot.
 _OWN = ("table", "counters", "scratch", "used")
 _HEADERS = (
-    "generated/elements megakernel/gemv megakernel/groups megakernel/lane_attention megakernel/tensor_attention "
+    "generated/sort megakernel/gemv megakernel/groups megakernel/lane_attention megakernel/tensor_attention "
     "delta/delta_rule experts"
 )
 
@@ -65,14 +66,14 @@ class Assembly:
         if self.pointers + len(_OWN) + len(self.integers) > _MAX_PARAMETERS:
             raise Unsupported(f"a step with over {_MAX_PARAMETERS} arguments and results")
         self.bodies: dict[str, int] = {}
-        self._steps: dict[str, int] = {}
+        self._stages: dict[str, int] = {}
         self.placed: list[Placed] = []
         locals_bytes = self._write(gpu)
         self._locals = ceil_div(OWN_ARGUMENTS + max(len(each.arguments) for each in self.placed), 64) * 512
         self.shared_bytes = self._locals + locals_bytes
         if self.shared_bytes > gpu.shared_bytes:
             raise Unsupported("a sort or reduction too large for shared memory")
-        if sum(map(len, (*self.bodies, *self._steps))) > MAX_SOURCE:
+        if sum(map(len, (*self.bodies, *self._stages))) > MAX_SOURCE:
             raise Unsupported("a step whose code would take minutes to compile")
         self.blocks = sum(each.blocks for each in self.placed)
         self.scratch_bytes, self.counter_bytes = LINE, LINE * len(self.placed)
@@ -95,9 +96,9 @@ class Assembly:
             share = phases.RESIDENT * gpu.processors * weight_bytes(phase) // max(together[phase.time], 1)
             nodes, shape = self._signature(phase)
             if (shape, share) not in written:
-                body = Body(self.schedule, phase)
+                body = PhaseBody(self.schedule, phase, self._stages)
                 phases.write(body, gpu, share)
-                number = self.bodies.setdefault(body.text(self._steps), len(self.bodies))
+                number = self.bodies.setdefault(body.text(), len(self.bodies))
                 pattern = [(kind, [nodes.index(x)] if isinstance(x, Node) else x) for kind, x in body.arguments]
                 written[shape, share] = number, body.blocks, pattern
                 shared_bytes = max(shared_bytes, body.shared_bytes)
@@ -177,7 +178,7 @@ class Assembly:
             [
                 *(f'#include "{header}.cuh"' for header in _HEADERS.split()),
                 f"constexpr int LOCALS = {self._locals};",
-                *(f"__device__ __noinline__ void step{i}{text}" for text, i in self._steps.items()),
+                *(f"__device__ __noinline__ void stage{i}{text}" for text, i in self._stages.items()),
                 *(
                     f"__device__ __noinline__ void body{i}(const u32 block) {{\n{text}\n}}"
                     for text, i in self.bodies.items()

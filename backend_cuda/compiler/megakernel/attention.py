@@ -4,11 +4,11 @@ from math import gcd, prod
 
 import mlx.core as mx
 
-from backend_cuda.compiler.codegen.body import WARPS, Body
+from backend_cuda.compiler.codegen.body import WARPS
 from backend_cuda.compiler.codegen.index import ZERO, Coords, Index, flatten, variable
 from backend_cuda.compiler.codegen.render import literal
-from backend_cuda.compiler.codegen.values import Values
 from backend_cuda.compiler.ir.graph import Node, Op, Unsupported
+from backend_cuda.compiler.megakernel.body import PhaseBody, PhaseValues
 from backend_cuda.ops.plan import tensor_terms
 from backend_cuda.runtime.launch import C_TYPES, ceil_div
 from backend_cuda.runtime.probe import Gpu
@@ -16,7 +16,7 @@ from backend_cuda.runtime.probe import Gpu
 _MAX_SPANS = 64
 
 
-def write(body: Body, values: Values, root: Node, blocks: int, gpu: Gpu) -> None:
+def write(body: PhaseBody, values: PhaseValues, root: Node, blocks: int, gpu: Gpu) -> None:
     """Spread over about ``blocks`` blocks, of which a short context leaves most idle."""
     q, k, v, length, *rest = root.inputs
     (batch, all_heads, queries, dk), all_values, key_heads = q.shape, v.shape[3], k.shape[1]
@@ -38,9 +38,10 @@ def write(body: Body, values: Values, root: Node, blocks: int, gpu: Gpu) -> None
     first_head, key = key_head * repeats + part * heads, variable("key", k.shape[2])
     head, group = first_head + variable("head", heads), flatten((sequence, key_head, part, piece, token), counts)
     partial_bytes = ceil_div(4 * heads * (dv + 2), 16) * 16
-    shared = f"*{body.allocate('Heads::Shared', WARPS * partial_bytes + 16)}"
+    shared_offset = body.reserve(WARPS * partial_bytes + 16)
 
-    with body.step(inline=True) as start:
+    with body.stage(inline=True) as start:
+        shared = f"*{body.shared_pointer('Heads::Shared', shared_offset)}"
         body.emit(f"using Heads = Attention<{heads}, {dv}, {queries * all_values}, {stride}, {spans}>;")
         seen = values.at(length, ()) + f" - {queries - 1} + {token}" * root.attrs["causal"]
         body.emit(f"const Heads heads({span}, {seen});", "if (heads.span >= heads.spans) return;")
@@ -67,15 +68,15 @@ def write(body: Body, values: Values, root: Node, blocks: int, gpu: Gpu) -> None
 
     def define_runs(name: str, node: Node) -> None:
         with body.scope(f"const auto {name} = [&](u32 key, u32 run)", "};"):
-            places, is_cache = run(node, key_head, key), node.op == Op.CACHE_WRITE
-            old = [(values.old_row if is_cache else values.at)(node, place) for place in places]
+            neighbours, is_cache = run(node, key_head, key), node.op == Op.CACHE_WRITE
+            old = [(values.old_row if is_cache else values.at)(node, coords) for coords in neighbours]
             body.emit(f"Vector<float, {width}> row{{{{{', '.join(old)}}}}};")
             if is_cache:
                 with body.scope(f"if ({values.among_new(node, key)[0]})"):
-                    body.emit(f"row = {{{{{', '.join([values.new_row(node, place) for place in places])}}}}};")
+                    body.emit(f"row = {{{{{', '.join([values.new_row(node, coords) for coords in neighbours])}}}}};")
             body.emit("return row;")
 
-    with body.step(start, inline=True) as sums:
+    with body.stage(start, inline=True) as sums:
         with body.scope("const auto bias = [&](u32 head, u32 key)", "};"):
             seen = values.at(mask, (sequence, head, token, key)) if mask else "0.0f"
             body.emit(f"return {seen} ? 0.0f : neg_inf();" if _hides(mask) else f"return {seen};")
@@ -89,13 +90,13 @@ def write(body: Body, values: Values, root: Node, blocks: int, gpu: Gpu) -> None
             body.emit(f"accumulate_on_tensor_cores<{heads}, {dk}, {dv}, {C_TYPES[q.dtype]}>({arguments}, {spare});")
         else:
             with body.scope("const auto queries = [&](u32 head, u32 run)", "};"):
-                query = ", ".join([values.tiles.cached(q, place) for place in run(q, head, token)])
+                query = ", ".join([values.tiles.cached(q, coords) for coords in run(q, head, token)])
                 body.emit(f"return Vector<float, {width}>{{{{{query}}}}};")
             define_runs("keys", k)
             define_runs("values", v)
             body.emit(f"accumulate_on_lanes<{heads}, {dk}, {dv}, {width}, {lanes}>({arguments});")
 
-    with body.step(sums, inline=True):
+    with body.stage(sums, inline=True):
         with body.scope("const auto sink = [&](u32 head)", "};"):
             body.emit(f"return {values.at(rest[-1], (head,)) if root.attrs['sinks'] else 'neg_inf()'};")
         # A cache line holds the parts of one group only, so that none is read before it is complete.

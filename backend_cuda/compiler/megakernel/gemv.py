@@ -3,12 +3,13 @@
 from dataclasses import replace
 from math import prod
 
-from backend_cuda.compiler.codegen.body import WARPS, Body
+from backend_cuda.compiler.codegen.body import WARPS
 from backend_cuda.compiler.codegen.index import ZERO, Index, flatten, variable
 from backend_cuda.compiler.codegen.tiles import width_for
-from backend_cuda.compiler.codegen.values import Values
+from backend_cuda.compiler.ir.analysis import size
 from backend_cuda.compiler.ir.graph import Node, Op
-from backend_cuda.compiler.megakernel.schedule import STAGED_BYTES, size
+from backend_cuda.compiler.megakernel.body import PhaseBody, PhaseValues
+from backend_cuda.compiler.megakernel.schedule import STAGED_BYTES
 from backend_cuda.compiler.passes.products import GROUP_COLUMNS
 from backend_cuda.ops import plan as planner
 from backend_cuda.runtime.launch import C_TYPES, ceil_div
@@ -19,10 +20,12 @@ GROUP_WAVES = 4
 _SPARE_BYTES = 4096  # Of shared memory, for a block's arguments and the epilogue.
 
 
-def write_groups(body: Body, values: Values, root: Node) -> None:
+def write_groups(body: PhaseBody, values: PhaseValues, root: Node) -> None:
     [matrices], (groups, width) = root.inputs, root.shape
-    with body.step():
-        arguments = f"{values.tiles.stored(matrices, (ZERO,))}, {body.allocate('u32', 4 * size(matrices))}"
+    with body.stage():
+        arguments = (
+            f"{values.tiles.stored(matrices, (ZERO,))}, {body.shared_pointer('u32', body.reserve(4 * size(matrices)))}"
+        )
         body.emit(f"group_items<{size(matrices)}, {groups}, {width - 1}>({arguments}, {values.pointer(root, False)});")
 
 
@@ -32,7 +35,7 @@ class _Items:
     scattered = False
     """Whether a block must look up where its columns are."""
 
-    def __init__(self, body: Body, values: Values, root: Node) -> None:
+    def __init__(self, body: PhaseBody, values: PhaseValues, root: Node) -> None:
         self._body, self._values, self._root = body, values, root
         x, self._matrices, *_ = root.inputs
         (self._items, self.columns, _), self.tokens = x.shape, root.shape[1]
@@ -47,7 +50,7 @@ class _Items:
         first = item * self.columns
         return f"({lane} < {self.columns} ? {first + lane} : -1)" if is_staged else f"{first}"
 
-    def place(self, item: Index, token: Index) -> tuple[Index, Index]:
+    def coords(self, item: Index, token: Index) -> tuple[Index, Index]:
         return item, token
 
 
@@ -56,7 +59,7 @@ class _Groups(_Items):
 
     scattered = True
 
-    def __init__(self, body: Body, values: Values, root: Node) -> None:
+    def __init__(self, body: PhaseBody, values: PhaseValues, root: Node) -> None:
         super().__init__(body, values, root)
         self.tokens = GROUP_COLUMNS // root.attrs["terms"]
         self.columns = self.tokens * root.attrs["terms"]
@@ -76,14 +79,14 @@ class _Groups(_Items):
         exists = f"{lane} < {self.columns} && {member} < {self._items}"
         return self._body.let("int", f"{exists} ? {member} * {terms} + {term} : {missing}")
 
-    def place(self, item: Index, token: Index) -> tuple[Index, Index]:
+    def coords(self, item: Index, token: Index) -> tuple[Index, Index]:
         return variable(self._member(item, token), self._items + 1), ZERO
 
     def _member(self, item: Index, number: Index) -> str:
         return self._values.at(self._matrices, (item, number + 1))
 
 
-def write(body: Body, values: Values, root: Node, blocks: int, shared_bytes: int) -> None:
+def write(body: PhaseBody, values: PhaseValues, root: Node, blocks: int, shared_bytes: int) -> None:
     """Spread over about ``blocks`` blocks at a time, each with up to ``shared_bytes``."""
     x, matrices, *packed = root.inputs
     k, n, format, terms = x.shape[2], root.shape[2], root.attrs["format"], root.attrs["terms"]
@@ -104,13 +107,13 @@ def write(body: Body, values: Values, root: Node, blocks: int, shared_bytes: int
     pitch, staging = ceil_div(k, 64) * 64 + 32 if is_staged else k, []  # Two columns then lie in different banks.
     staged = body.reserve(2 * columns * pitch * is_staged)
     if not is_stored:
-        with body.step() as step, body.loop((columns, k), width_for(columns * k, k)) as places:
+        with body.stage() as stage, body.loop((columns, k), width_for(columns * k, k)) as neighbours:
             order = _paired_apart if pairing != "NEIGHBOURS" else lambda at: at
-            activations = [values.at(x, (item, column, order(at))) for column, at in places]
-            body.store(f"local<{half}>({staged})", half, flatten(places[0], (columns, pitch)), activations)
-        staging.append(step)
+            activations = [values.at(x, (item, column, order(at))) for column, at in neighbours]
+            body.store(body.shared_pointer(half, staged), half, flatten(neighbours[0], (columns, pitch)), activations)
+        staging.append(stage)
 
-    with body.step(inline=True) as start:
+    with body.stage(inline=True) as start:
         addresses = ", ".join(values.address(each) for each in (*packed, packed[-1], packed[-1])[:3])
         matrix = work.matrix(item)
         # A lane knows the row of x for one column: to copy it, or else to read it at each turn.
@@ -121,34 +124,36 @@ def write(body: Body, values: Values, root: Node, blocks: int, shared_bytes: int
         sizes = f"{k}, {columns}, {plan.rows}, {plan.depth}, {stages}"
         kind = f"Product<Gemv<{format}, {half}, {sizes}, {pairing}, {n % plan.rows == 0:d}>>"
         own_bytes = stages * rings_bytes + 128
-        shared = body.reserve(own_bytes, 128)
+        shared = body.shared_offset(body.reserve(own_bytes, 128))
         body.emit(
             f"static_assert(sizeof({kind}) == {own_bytes});",
             f"{kind}::start({shared}, {addresses}, {matrix} * {n} + {first}, "
             f"math::min({n} - int({first}), {plan.block_rows}), {plan.split_k.bit_length() - 1});",
         )
     if is_stored and is_staged:
-        with body.step(*[start] * work.scattered, inline=True) as step:
-            body.emit(f"{kind}::stage<{pitch}>({staged}, {values.address(stored)}, {x_row});")
-        staging.append(step)
-    with body.step(start, *staging, inline=True) as product:
-        source = staged if is_staged else f"{values.address(stored)} + {x_row} * {2 * k}u"
+        with body.stage(*[start] * work.scattered, inline=True) as stage:
+            body.emit(f"{kind}::stage<{pitch}>({body.shared_offset(staged)}, {values.address(stored)}, {x_row});")
+        staging.append(stage)
+    with body.stage(start, *staging, inline=True) as product:
+        source = body.shared_offset(staged) if is_staged else f"{values.address(stored)} + {x_row} * {2 * k}u"
         stride = pitch * (is_staged or not work.scattered)
-        body.emit(f"{kind}::multiply<{stride}, {is_staged:d}>({shared}, {source}, {sums});")
+        body.emit(f"{kind}::multiply<{stride}, {is_staged:d}>({shared}, {source}, {body.shared_offset(sums)});")
 
-    with body.step(product), body.loop((work.tokens, plan.block_rows)) as [(token, row)]:
-        place = (*work.place(item, token), first + row)
+    with body.stage(product), body.loop((work.tokens, plan.block_rows)) as [(token, row)]:
+        coords = (*work.coords(item, token), first + row)
         table, split_k = (
             f"Sums<{columns}, {plan.rows}>",
             f"{plan.split_k}, {min(plan.split_k, ceil_div(k, plan.depth))}",
         )
-        with body.inside(place, root.shape):
-            values.assume(root, place, f"{table}::total<{terms}>(local<{table}>({sums}), {split_k}, {token}, {row})")
-            values.store_all([place])
+        with body.inside(coords, root.shape):
+            values.assume(
+                root, coords, f"{table}::total<{terms}>({body.shared_pointer(table, sums)}, {split_k}, {token}, {row})"
+            )
+            values.store_all([coords])
 
 
 def _paired_apart(at: Index) -> Index:
-    """Return which activation goes to place ``at``. See ``Pairing`` in ``kernels/formats.cuh``."""
+    """Return which activation goes to position ``at``. See ``Pairing`` in ``kernels/formats.cuh``."""
     unit, within = divmod(at, 8)
     pair, half = divmod(within, 2)
     return unit * 8 + half * 4 + pair

@@ -3,14 +3,15 @@
 from collections.abc import Callable, Sequence
 from math import gcd
 
-from backend_cuda.compiler.codegen.body import THREADS, Body
+from backend_cuda.compiler.codegen.body import THREADS
 from backend_cuda.compiler.codegen.index import ZERO, Coords, flatten, variable
 from backend_cuda.compiler.codegen.render import converted
 from backend_cuda.compiler.codegen.tiles import lanes_for
-from backend_cuda.compiler.codegen.values import Values, replaced
+from backend_cuda.compiler.codegen.values import replaced
+from backend_cuda.compiler.ir.analysis import reduced_length, size
 from backend_cuda.compiler.ir.graph import Node, Op, Unsupported
 from backend_cuda.compiler.megakernel import attention, gemv
-from backend_cuda.compiler.megakernel.schedule import reduced_length, size
+from backend_cuda.compiler.megakernel.body import PhaseBody, PhaseValues
 from backend_cuda.experts.store import COPYING_BLOCKS
 from backend_cuda.runtime.launch import C_TYPES, ceil_div
 from backend_cuda.runtime.probe import Gpu
@@ -19,9 +20,9 @@ RESIDENT = 2
 """Blocks on each multiprocessor."""
 
 
-def write(body: Body, gpu: Gpu, share: int) -> None:
+def write(body: PhaseBody, gpu: Gpu, share: int) -> None:
     """Write the phase. A product spreads over about ``share`` blocks."""
-    values, root = Values(body), body.phase.root
+    values, root = PhaseValues(body), body.phase.root
     if root.op == Op.GEMV:
         gemv.write(body, values, root, share, gpu.shared_bytes // RESIDENT)
     elif root.op == Op.GROUPS:
@@ -49,13 +50,13 @@ def _tile(shape: Sequence[int], count: int) -> list[int]:
     return extents[::-1]
 
 
-def _each_block(body: Body, shape: Sequence[int], extents: Sequence[int]) -> Callable[[Coords], Coords]:
-    """Give each block a box of ``shape``, and return the function that places it."""
+def _each_block(body: PhaseBody, shape: Sequence[int], extents: Sequence[int]) -> Callable[[Coords], Coords]:
+    """Give each block a box of ``shape``, and return the function that gives an element's coordinates."""
     corner = body.spread([ceil_div(length, extent) for length, extent in zip(shape, extents, strict=True)])
     return lambda within: tuple(c * extent + i for c, extent, i in zip(corner, extents, within, strict=True))
 
 
-def _plain(body: Body, values: Values, root: Node, gpu: Gpu) -> None:
+def _plain(body: PhaseBody, values: PhaseValues, root: Node, gpu: Gpu) -> None:
     shape = root.shape
     if reduced_length(root):
         rows = THREADS // lanes_for(root)[0]
@@ -67,43 +68,43 @@ def _plain(body: Body, values: Values, root: Node, gpu: Gpu) -> None:
         width = gcd(shape[-1], 8) if size(root) > 32 * THREADS else 1
         extents = _tile(shape, THREADS * width)
     placed = _each_block(body, shape, extents)
-    with body.step(), body.loop(extents, width) as offsets, body.inside(placed(offsets[0]), shape):
+    with body.stage(), body.loop(extents, width) as offsets, body.inside(placed(offsets[0]), shape):
         values.store_all([placed(each) for each in offsets])
 
 
-def _cache_write(body: Body, values: Values, root: Node) -> None:
+def _cache_write(body: PhaseBody, values: PhaseValues, root: Node) -> None:
     buffer, row, position, _ = root.inputs
     extents = _tile(row.shape, THREADS)
     placed = _each_block(body, row.shape, extents)
-    with body.step(), body.loop(extents) as [offset], body.inside(place := placed(offset), row.shape):
-        capacity = f"argument({body.argument('capacity', buffer)})"
-        at = variable(body.let("u32", f"wrap({values.at(position, ())} + {place[2]}, {capacity})"), buffer.shape[2])
-        offset_in_buffer = values.cache_offset(root, replaced(place, 2, at))
+    with body.stage(), body.loop(extents) as [offset], body.inside(coords := placed(offset), row.shape):
+        capacity = values.capacity(buffer)
+        at = variable(body.let("u32", f"wrap({values.at(position, ())} + {coords[2]}, {capacity})"), buffer.shape[2])
+        offset_in_buffer = values.cache_offset(root, replaced(coords, 2, at))
         body.store(
-            values.pointer(buffer, constant=False), C_TYPES[row.dtype], offset_in_buffer, [values.at(row, place)]
+            values.pointer(buffer, constant=False), C_TYPES[row.dtype], offset_in_buffer, [values.at(row, coords)]
         )
 
 
-def _assign(body: Body, values: Values, root: Node) -> None:
+def _assign(body: PhaseBody, values: PhaseValues, root: Node) -> None:
     experts, layer, *after = root.inputs
-    with body.step():
+    with body.stage():
         for node in after:
             values.at(node, (ZERO,) * len(node.shape))  # Reading it is what makes the step wait for it.
         arguments = f"*global_pointer<const Layer>({values.address(layer)}), {values.tiles.stored(experts, (ZERO,))}"
         body.emit(f"if (threadIdx.x < 32) assign_slots({arguments}, {size(root)}, {values.pointer(root, False)});")
 
 
-def _fill(body: Body, values: Values, root: Node) -> None:
+def _fill(body: PhaseBody, values: PhaseValues, root: Node) -> None:
     tickets, layer = root.inputs
     [block] = body.spread([COPYING_BLOCKS])
-    with body.step():
+    with body.stage():
         arguments = f"*global_pointer<const Layer>({values.address(layer)}), {values.pointer(tickets)}"
         body.emit(f"fill_slots({arguments}, {size(root)}, {block}, {COPYING_BLOCKS});")
-        with body.scope(f"if ({block} == 0)"), body.loop(root.shape) as [place]:
-            body.store(values.pointer(root, False), "u32", place[0], [f"{values.at(tickets, place)} & ~MISSED"])
+        with body.scope(f"if ({block} == 0)"), body.loop(root.shape) as [coords]:
+            body.store(values.pointer(root, False), "u32", coords[0], [f"{values.at(tickets, coords)} & ~MISSED"])
 
 
-def _delta(body: Body, values: Values, root: Node) -> None:
+def _delta(body: PhaseBody, values: PhaseValues, root: Node) -> None:
     q, k, v, decay, beta, state = root.inputs
     batch, heads, dv, dk = root.shape
     if dk > 512:
@@ -123,11 +124,11 @@ def _delta(body: Body, values: Values, root: Node) -> None:
     def within(row: Coords) -> Coords:
         return (*row[:2], row[2].clamped(dv))
 
-    with body.step(inline=True) as start:
+    with body.stage(inline=True) as start:
         loaded = ", ".join([padded(values.at, state, within(row)) for row in rows])
         body.emit(f"DeltaRows<{dk}, {each}> rows{{{{{loaded}}}}};")
-    body.early.pop(state, None)
-    with body.step(start, inline=True):
+    body.prefetched.pop(state, None)
+    with body.stage(start, inline=True):
         for name, node in (("q", q), ("k", k), ("decay", decay)):
             body.emit(f"const float {name}[] = {{{padded(values.tiles.cached, node, (sequence, head))}}};")
         strength = values.tiles.cached(Node(Op.RESHAPE, (beta,), (batch, heads, 1), beta.dtype), (sequence, head, ZERO))

@@ -6,19 +6,15 @@ cost in time, while a small side phase stores it for later ones.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from math import prod
 
 import mlx.core as mx
 
+from backend_cuda.compiler.ir.analysis import LAYOUT, LEAVES, ancestors, reduced_length, size
 from backend_cuda.compiler.ir.graph import Node, Op, walk
 
-LEAVES = (Op.INPUT, Op.INTEGER, Op.WEIGHT, Op.POOL, Op.SCALAR, Op.IOTA)
-LAYOUT = (Op.RESHAPE, Op.BROADCAST, Op.TRANSPOSE, Op.SLICE)
 HEAVY = (Op.GEMV, Op.ATTENTION, Op.DELTA_STATE, Op.GROUPS, Op.ASSIGN, Op.FILL)
-SHORT_AXIS = 16
-"""Reductions up to this length are unrolled where they are read. Products may be twice as long: LoRA's rank."""
 STAGED_BYTES = 32 * 1024
 """Activations up to this size are copied to each block's shared memory."""
 
@@ -49,27 +45,6 @@ class Phase:
 
     def computes(self, node: Node) -> bool:
         return node is self.root or node in self.epilogue
-
-
-def size(node: Node) -> int:
-    return prod(node.shape)
-
-
-def reduced_length(node: Node) -> int:
-    """Return the length of the axis that the node reduces in a loop of its own, or 0."""
-    length = node.inputs[0].shape[-1] if node.op in (Op.REDUCE, Op.MATMUL) else 0
-    return length if length > SHORT_AXIS * (1 + (node.op == Op.MATMUL)) else 0
-
-
-def ancestors(roots: Sequence[Node], stop: Callable[[Node], bool]) -> Iterator[Node]:
-    """Yield the nodes behind ``roots`` once each, readers first, without going past those that ``stop``."""
-    seen, stack = set(roots), list(reversed(roots))
-    while stack:
-        yield (node := stack.pop())
-        if not stop(node):
-            fresh = [each for each in dict.fromkeys(node.inputs) if each not in seen]
-            seen.update(fresh)
-            stack.extend(reversed(fresh))
 
 
 class Schedule:

@@ -10,9 +10,9 @@ from math import prod
 
 import mlx.core as mx
 
+from backend_cuda.compiler.ir.analysis import reduced_length, size
 from backend_cuda.compiler.ir.builder import Builder
 from backend_cuda.compiler.ir.graph import Node, Op
-from backend_cuda.compiler.megakernel.schedule import reduced_length, size
 from backend_cuda.ops.formats import DENSE, Format
 from backend_cuda.ops.plan import tensor_terms
 from backend_cuda.runtime.launch import ceil_div

@@ -3,14 +3,12 @@
 // The GPU starts blocks in order, and a phase reads only earlier ones, so what a block waits for is always running or
 // done. Meanwhile it sits on a multiprocessor and prefetches its weights. That hides both the launch and the memory
 // latency that separate kernels would pay.
+#include "generated/block.cuh"
 #include "reduce.cuh"
-
-constexpr int THREADS = 256, WARPS = THREADS / 32;
 
 // The block's arguments lead its shared memory. The first three are its phase's body, first block and counter.
 DEVICE u64& argument(int index) { return reinterpret_cast<u64*>(shared_bytes())[index]; }
 template <class T> DEVICE T* pointer(int index) { return global_pointer<T>(argument(index)); }
-template <class T> DEVICE T* local(int offset) { return reinterpret_cast<T*>(shared_bytes() + offset); }
 
 // MLX passes only 32-bit numbers, so an address of ours comes as two: its low 31 bits, and the rest.
 DEVICE u64 address(int low, int high) { return u64(high) << 31 | u64(low); }
