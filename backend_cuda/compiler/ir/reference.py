@@ -18,11 +18,17 @@ def build(outputs: Sequence[Node]) -> Runner:
 
     def run(arrays: Sequence[mx.array], integers: Sequence[int]) -> list[mx.array]:
         values: dict[Node, mx.array] = {}
+        returned: dict[Node, Sequence[mx.array]] = {}
         for node in nodes:
             if node.op == Op.INPUT:
                 values[node] = arrays[node.attrs["slot"]]
             elif node.op == Op.INTEGER:
                 values[node] = mx.array(integers[node.attrs["slot"]], mx.int32)
+            elif node.op == Op.CALL:
+                returned[node] = node.attrs["function"]([values[each] for each in node.inputs])
+                values[node] = returned[node][0]
+            elif node.op == Op.RESULT:
+                values[node] = returned[node.inputs[0]][node.attrs["index"]]
             else:
                 source = node.inputs[0] if node.op == Op.DELTA_OUTPUT else node
                 values[node] = evaluate(node, [values[each] for each in source.inputs])
