@@ -293,3 +293,60 @@ template <int PENDING> DEVICE void wgmma_commit_and_wait() {
 template <int USED, int ALL> DEVICE void wgmma_pin(float (&d)[ALL][4]) {
   UNROLL for (int j = 0; j < USED; ++j) asm volatile("" : D1(j)::"memory");
 }
+
+// Hopper only: the two halves of `wgmma_commit_and_wait`.
+template <int = 0> DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int PENDING> DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+
+// `wgmma` with all 64 rows of a in shared memory too, laid out as b's columns are.
+template <class H, int USED> DEVICE void wgmma_shared(float (&d)[USED][4], const Words4* a, const Words4* b, bool add) {
+  const u64 layout = 1ull << 62 | 64ull << 32 | 1 << 16;
+  const u64 a_descriptor = layout | u32(__cvta_generic_to_shared(a)) >> 4;
+  const u64 b_descriptor = layout | u32(__cvta_generic_to_shared(b)) >> 4;
+#undef TYPED
+#define TYPED(type, n, sums, operands, flag, ...)                                                                   \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, " flag ", 0; wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type \
+               "." type " {" sums "}, " operands ", p, 1, 1, 0, 0; }"                                              \
+               : __VA_ARGS__                                                                                       \
+               : "l"(a_descriptor), "l"(b_descriptor), "r"(int(add)))
+  static_assert(USED == 8 || USED == 12 || USED == 16);
+  WIDE(64, R32, "%32, %33", "%34", D4(0), D4(4));
+  WIDE(96, R48, "%48, %49", "%50", D4(0), D4(4), D4(8));
+  WIDE(128, R64, "%64, %65", "%66", D4(0), D4(4), D4(8), D4(12));
+}
+
+// Hopper only: make ordinary writes to shared memory visible to `wgmma`.
+template <int = 0> DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Hopper only: a warpgroup gives up registers, or takes those that others gave up, until each thread has COUNT.
+template <int COUNT> DEVICE void setmaxnreg_decrease() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT> DEVICE void setmaxnreg_increase() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+
+// Barriers 0 to 15, of which __syncthreads uses 0. `threads` counts both those that wait and those that only arrive.
+DEVICE void named_barrier_sync(u32 id, u32 threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+DEVICE void named_barrier_arrive(u32 id, u32 threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+
+// Hopper only: a barrier in shared memory. Each phase ends after `arrivals`, and the first has parity 0.
+struct alignas(16) Mbarrier {
+  u64 state;
+
+  DEVICE void init(u32 arrivals) { asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory"); }
+  DEVICE void arrive() { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address()) : "memory"); }
+
+  // Arrive once this thread's `cp_async` copies so far are done.
+  DEVICE void arrive_after_copies() { asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address()) : "memory"); }
+
+  // Wait until the phase of this parity has ended. For a new barrier, parity 1 has. A fault ends in a trap, not a hang.
+  DEVICE void wait(u32 parity) {
+    asm volatile(
+        "{ .reg .pred p; .reg .u32 tries;"
+        "mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @p bra DONE; mov.u32 tries, 0;"
+        "AGAIN: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @p bra DONE;"
+        "add.u32 tries, tries, 1; setp.lt.u32 p, tries, 0x400000; @p bra AGAIN; trap; DONE: }" ::"r"(address()),
+        "r"(parity)
+        : "memory");
+  }
+
+ private:
+  DEVICE u32 address() { return __cvta_generic_to_shared(this); }
+};

@@ -95,3 +95,45 @@ void wgmma(float (&d)[ALL][4], const u32 (&a)[4], const Words4* b, bool add) {
 inline void wgmma_fence() {}
 template <int> void wgmma_commit_and_wait() {}
 template <int, class D> void wgmma_pin(D&) {}
+inline void wgmma_commit() {}
+template <int> void wgmma_wait() {}
+
+template <class H, int USED> void wgmma_shared(float (&d)[USED][4], const Words4* a, const Words4* b, bool add) {
+  const int row = emulator::thread() % 128 / 32 * 16 + emulator::thread() % 32 / 4, t = emulator::thread() % 4;
+  u32 fragment[4];
+  for (int i = 0; i < 4; ++i) {
+    const u64 address = reinterpret_cast<u64>(a + 8 * (row + i % 2 * 8) + i / 2);
+    fragment[i] = reinterpret_cast<const u32*>(address ^ (address >> 7 & 7) << 4)[t];
+  }
+  wgmma<H, USED>(d, fragment, b, add);
+}
+
+inline void fence_proxy_async() {}
+template <int> void setmaxnreg_decrease() {}
+template <int> void setmaxnreg_increase() {}
+
+static emulator::Barrier named_barriers[16];
+inline void named_barrier_sync(u32 id, u32 threads) {
+  named_barriers[id].members = threads;
+  emulator::wait(named_barriers[id]);
+}
+inline void named_barrier_arrive(u32 id, u32 threads) {
+  emulator::wait(emulator::warps[emulator::thread() / 32]);
+  named_barriers[id].members = threads;
+  ++named_barriers[id].arrived;
+  named_barriers[id].release_if_full();
+}
+
+struct alignas(16) Mbarrier {
+  emulator::Barrier state;
+
+  void init(u32 arrivals) { state = {arrivals}; }
+  void arrive() { ++state.arrived, state.release_if_full(); }
+  void arrive_after_copies() { arrive(); }
+  void wait(u32 parity) {
+    while (state.round % 2 == parity) {
+      emulator::current->waiting = &state, emulator::current->round = state.round;
+      emulator::pause();
+    }
+  }
+};
