@@ -62,6 +62,7 @@ def measure(args: argparse.Namespace) -> Iterator[tuple[str, Any]]:
     yield "tier", engine.name
     yield "first_request", generate(engine, _SHORT_PROMPT, args.tokens)
     yield "short_context", generate(engine, _SHORT_PROMPT, args.tokens)
+    yield "prefill_tokens", args.prompt
     yield "first_prefill_tok_s", prefill(engine, args.prompt)
     yield "prefill_tok_s", float(np.median([prefill(engine, args.prompt) for _ in range(3)]))
     yield "after_prefill", generate(engine, args.prompt, args.tokens)

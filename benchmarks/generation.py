@@ -1,14 +1,17 @@
 """Time decoding in the ways that `edge0-cuda bench` leaves out, beside stock MLX, in tokens per second."""
 
 import argparse
+import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from functools import partial
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import mlx.core as mx
+import mlx_lm
 import sides
 from mlx_lm.generate import BatchGenerator, speculative_generate_step
 
@@ -46,12 +49,15 @@ def cases(model: Any, draft: Any) -> dict[str, Callable[[], float]]:
     }
 
 
-def report(label: str, timers: dict[str, Callable[[], float]]) -> None:
+def measure(side: str, timers: dict[str, Callable[[], float]]) -> Iterator[tuple[str, float]]:
     for case, timer in timers.items():
         try:
-            print(f"{label}, {case}: {timer():,.0f}", flush=True)
+            rate = timer()
         except (RuntimeError, ValueError, NotImplementedError) as error:
-            print(f"{label}, {case}: {error}")
+            print(f"{side}, {case}: {error}")
+        else:
+            print(f"{side}, {case}: {rate:,.0f}", flush=True)
+            yield case, rate
 
 
 def main() -> None:
@@ -61,18 +67,27 @@ def main() -> None:
     parser.add_argument("--bits", default="4", help="2 to 8, 16 for unquantized, or a recipe such as mixed_3_6")
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
     parser.add_argument("--no-stock", action="store_true", help="skip stock MLX, which compiles for minutes")
+    parser.add_argument("--json", type=Path, help="write the figures here too, as they come")
     args = parser.parse_args()
     sides.activate()
-    print(
-        f"{mx.device_info().get('device_name', 'CPU')}, MLX {mx.__version__}, {args.model}, {args.bits}, {args.dtype}"
-    )
+    card = mx.device_info().get("device_name", "CPU")
+    print(f"{card}, MLX {mx.__version__}, {args.model}, {args.bits}, {args.dtype}")
+    report = {"card": card, "mlx": mx.__version__, "mlx_lm": mlx_lm.__version__}
+    report |= {"model": args.model, "bits": args.bits, "dtype": args.dtype, "generation": {}}
     draft = models.build("smollm2-135m", vocab_size=CONFIGS[args.model]["vocab_size"])
     model = models.build(args.model, int(args.bits) if args.bits.isdigit() else args.bits, getattr(mx, args.dtype))
     timers = {case: timer for case, timer in cases(model, draft).items() if case in args.cases or not args.cases}
-    report("ours", timers)
+
+    def run(side: str) -> None:
+        for case, rate in measure(side, timers):
+            report["generation"].setdefault(side, {})[case] = rate
+            if args.json:
+                args.json.write_text(json.dumps(report, indent=1))
+
+    run("ours")
     if not args.no_stock:
         with sides.stock():
-            report("stock", timers)
+            run("stock")
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from backend_cuda.cli import CommandError, checks, demo, select_backend
+from backend_cuda.cli import CommandError, chart, checks, demo, select_backend
 from backend_cuda.cli.errors import blaming
 from backend_cuda.runtime.backend import VARIABLE
 from backend_cuda.synthetic.configs import CONFIGS, HEADLINE
@@ -70,7 +70,8 @@ def run(args: argparse.Namespace) -> None:
         results["mlx"] = _stock(args.models)
         save()
     if args.chart:
-        draw(results, card, args.chart)
+        series = {chart.STOCK if name == "mlx" else chart.OURS: figures for name, figures in results.items() if figures}
+        chart.draw(series, card, args.chart)
 
 
 def _check_chart(path: Path) -> None:
@@ -91,25 +92,3 @@ def _stock(names: list[str]) -> Figures:
             print("\nStock MLX failed:", child.stderr.strip().rpartition("\n")[2])
             return {}
         return json.loads(report.read_bytes())["backends"]["mlx"]
-
-
-def draw(results: dict[str, Figures], card: str, path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    names = list(next(iter(results.values())))
-    figure = Figure(figsize=(10, 1.4 + 0.5 * len(names)), layout="constrained")
-    for axes, label in zip(figure.subplots(1, 2, sharey=True), ("decode", "prefill"), strict=True):
-        for i, (backend, figures) in enumerate(results.items()):
-            rates, stock = [figures.get(name, {}).get(label, 0) for name in names], backend == "mlx"
-            style = {"color": "#9aa0a6", "label": "stock MLX"} if stock else {"color": "#1a73e8", "label": "edge0-cuda"}
-            bars = axes.barh([row + 0.38 * i - 0.19 for row in range(len(names))], rates, 0.38, **style)
-            axes.bar_label(bars, fmt="{:,.0f}", padding=3)
-        axes.set(
-            title=f"{label.capitalize()}, tokens per second", yticks=range(len(names)), yticklabels=names, xticks=[]
-        )
-        axes.margins(x=0.14)
-        axes.spines[["top", "right", "bottom"]].set_visible(False)
-    axes.invert_yaxis()
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
-    figure.suptitle(card)
-    figure.savefig(path, dpi=110)
