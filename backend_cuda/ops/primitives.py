@@ -16,7 +16,8 @@ REPLACED = frozenset({"QuantizedMatmul", "GatherQMM", "Quantize", "GatherMM", "S
 """The primitives that are worth building a graph again for."""
 
 _MODES = ("affine", "mxfp4", "mxfp8", "nvfp4")
-_OVERWRITING = 4  # Of the split_k in which a slice is updated.
+_UPDATES = ("maximum", "minimum", "add", "multiply", None)
+"""The ways in which Scatter and SliceUpdate combine a new value with the old one."""
 
 
 class Primitive(NamedTuple):
@@ -58,12 +59,39 @@ def _slices(starts: list[int], stops: list[int], steps: list[int]) -> tuple[slic
     return tuple(map(slice, starts, stops, steps))
 
 
+def _updated(x: mx.array, index: Any, update: mx.array, kind: int) -> mx.array:
+    if method := _UPDATES[kind]:
+        return getattr(x.at[index], method)(update)
+    x = x.__copy__()
+    x[index] = update
+    return x
+
+
 def _slice_update(p: Primitive, x: mx.array, update: mx.array) -> mx.array:
     kind, *bounds = p.state
-    _require(kind == _OVERWRITING)
-    x = x.__copy__()
-    x[_slices(*bounds)] = update
-    return x
+    return _updated(x, _slices(*bounds), update, kind)
+
+
+def _positions(shape: Shape, axis: int) -> mx.array:
+    """Return the indices along one axis, in a shape that broadcasts to ``shape``."""
+    return mx.arange(shape[axis]).reshape(-1, *[1] * (len(shape) - axis - 1))
+
+
+def _scatter(p: Primitive, x: mx.array, *rest: mx.array) -> mx.array:
+    """Each index is the corner of a window, whose axes are the last of ``values``."""
+    (kind, axes), (*corners, values) = p.state, rest
+    window = values.shape[-x.ndim :]
+    index = [_positions(window, axis) for axis in range(x.ndim)]
+    for axis, corner in zip(axes, corners, strict=True):
+        index[axis] = index[axis] + corner.reshape(*corner.shape, *[1] * x.ndim)
+    return _updated(x, tuple(index), values, kind)
+
+
+def _masked_scatter(p: Primitive, x: mx.array, mask: mx.array, values: mx.array) -> mx.array:
+    _require(len(x) == 1)  # Only mx.vmap makes a batch.
+    x = x[0]
+    x[mask[0]] = values[0]
+    return x[None]
 
 
 def _gather(p: Primitive, x: mx.array, *indices: mx.array) -> mx.array:
@@ -73,10 +101,12 @@ def _gather(p: Primitive, x: mx.array, *indices: mx.array) -> mx.array:
     return x[indices if len(indices) > 1 else indices[0]].reshape(p.shape)
 
 
-def _scatter_axis(p: Primitive, *inputs: mx.array) -> mx.array:
-    overwrites, axis = p.state
-    _require(overwrites)
-    return mx.put_along_axis(*inputs, axis)
+def _scatter_axis(p: Primitive, x: mx.array, indices: mx.array, values: mx.array) -> mx.array:
+    overwrites, along = p.state
+    if overwrites:
+        return mx.put_along_axis(x, indices, values, along)
+    index = [indices if axis == along else _positions(values.shape, axis) for axis in range(x.ndim)]
+    return x.at[tuple(index)].add(values)
 
 
 def _pad(p: Primitive, x: mx.array, value: mx.array) -> mx.array:
@@ -93,6 +123,13 @@ def _reduce(p: Primitive, x: mx.array) -> mx.array:
 def _scan(p: Primitive, x: mx.array) -> mx.array:
     kind, axis, reverse, inclusive = p.state
     return (mx.cummax, mx.cummin, mx.cumsum, mx.cumprod)[kind](x, axis, reverse=reverse, inclusive=inclusive)
+
+
+def _fft(p: Primitive, x: mx.array) -> mx.array:
+    axes, inverse, real = p.state[:3]
+    function = getattr(mx.fft, "i" * inverse + "r" * real + "fftn")
+    signal = p.shape if inverse else x.shape
+    return function(x, [signal[axis] for axis in axes], axes)
 
 
 def _number_of_elements(p: Primitive, x: mx.array) -> mx.array:
@@ -145,10 +182,10 @@ def _gather_qmm(p: Primitive, *inputs: mx.array) -> mx.array:
 
 
 _NAMESAKES = """
-    Abs Add ArcCos ArcCosh ArcSin ArcSinh ArcTan ArcTan2 ArcTanh ArgPartition ArgSort Ceil Cos Cosh Erf ErfInv Exp
-    Expm1 Floor Greater GreaterEqual Less LessEqual Log1p LogAddExp LogicalAnd LogicalNot LogicalOr Matmul Maximum
-    Minimum Multiply Negative NotEqual Partition Power Remainder Round Sigmoid Sign Sin Sinh Sort Split Square
-    Subtract Tan Tanh Transpose View
+    Abs Add ArcCos ArcCosh ArcSin ArcSinh ArcTan ArcTan2 ArcTanh ArgPartition ArgSort AsStrided Ceil Conjugate Cos Cosh
+    DivMod Erf ErfInv Exp Expm1 Floor Greater GreaterEqual Imag Less LessEqual Log1p LogAddExp LogicalAnd LogicalNot
+    LogicalOr Matmul Maximum Minimum Multiply Negative NotEqual Partition Power Real Remainder Round Sigmoid Sign Sin
+    Sinh Sort Split Square StopGradient Subtract Tan Tanh Transpose View
 """
 _BITWISE = ("bitwise_and", "bitwise_or", "bitwise_xor", "left_shift", "right_shift")
 
@@ -164,14 +201,19 @@ RULES: dict[str, Callable[..., Any]] = {
     "Concatenate": lambda p, *parts: mx.concatenate(list(parts), *p.state),
     "Convolution": _convolution,
     "Divide": _divide,
+    "DynamicSlice": lambda p, x, starts: mx.slice(x, starts, *p.state),
+    "DynamicSliceUpdate": lambda p, *inputs: mx.slice_update(*inputs, *p.state),
     "Equal": _equal,
+    "FFT": _fft,
     "Gather": _gather,
     "GatherAxis": lambda p, x, indices: mx.take_along_axis(x, indices, *p.state),
     "GatherMM": lambda p, *inputs: mx.gather_mm(*inputs),
     "GatherQMM": _gather_qmm,
+    "Hadamard": lambda p, x: mx.hadamard_transform(x, *p.state),
     "LayerNorm": lambda p, x, w, b: mx.fast.layer_norm(x, _weight(w), _weight(b), *p.state),
     "Log": lambda p, x: (mx.log2, mx.log10, mx.log)[p.state[0]](x),
     "LogSumExp": lambda p, x: mx.logsumexp(x, -1, keepdims=True),
+    "MaskedScatter": _masked_scatter,
     "NumberOfElements": _number_of_elements,
     "Pad": _pad,
     "Quantize": _quantize,
@@ -181,7 +223,9 @@ RULES: dict[str, Callable[..., Any]] = {
     "RoPE": _rope,
     "ScaledDotProductAttention": _attention,
     "Scan": _scan,
+    "Scatter": _scatter,
     "ScatterAxis": _scatter_axis,
+    "SearchSorted": lambda p, *inputs: mx.searchsorted(*inputs, side="right" if p.state[0] else "left"),
     "Select": lambda p, *inputs: mx.where(*inputs),
     "Slice": lambda p, x: x[_slices(*p.state)],
     "SliceUpdate": _slice_update,
@@ -189,3 +233,11 @@ RULES: dict[str, Callable[..., Any]] = {
     "Sqrt": lambda p, x: (mx.sqrt, mx.rsqrt)[p.state[0]](x),
 }
 """Each takes the primitive and its inputs."""
+
+SIZED = frozenset(
+    """
+    Arange AsStrided Broadcast BroadcastAxes DynamicSlice ExpandDims FFT Flatten Full Gather Reshape Slice SliceUpdate
+    Split Squeeze Unflatten
+    """.split()  # noqa: SIM905
+)
+"""Their rules read sizes from the primitive. The other rules serve inputs of any size."""

@@ -17,14 +17,17 @@ _SIMD_WIDTH = 32
 
 def _metal_kernel(original: Function) -> Function:
     @wraps(original)
-    def metal_kernel(*args: Any, **kwargs: Any) -> Function:
+    def metal_kernel(name: str, *args: Any, **kwargs: Any) -> Function:
+        from backend_cuda.compiler.frontend import calls
+        from backend_cuda.compiler.frontend.opaque_ops import is_recording
         from backend_cuda.metal import kernel
         from backend_cuda.runtime.exporting import exporting
 
-        translated, by_mlx = kernel.metal_kernel(*args, **kwargs), original(*args, **kwargs)
+        translated, by_mlx = kernel.metal_kernel(name, *args, **kwargs), original(name, *args, **kwargs)
 
         def launch(**call: Any) -> Any:  # Kernels are made at import, so they can outlive the backend.
-            return (translated if backend.active == "cuda" and not exporting() else by_mlx)(**call)
+            chosen = translated if backend.active == "cuda" and not exporting() else by_mlx
+            return calls.custom_kernel(name, chosen, **call) if is_recording() else chosen(**call)
 
         return Replacement(launch, by_mlx)
 
@@ -68,6 +71,45 @@ def _launches_kernels() -> bool:
     return bool(device.target()) and not is_recording() and not exporting()
 
 
+def _traces_a_prompt(x: Any) -> bool:
+    """Say whether a trace has more tokens than a step, along the second axis of ``x``. A loop over them stays whole."""
+    from backend_cuda.compiler.frontend.kv_axis import true_shape
+    from backend_cuda.compiler.frontend.opaque_ops import is_recording
+    from backend_cuda.compiler.ir.graph import MAX_TOKENS
+
+    return is_recording() and true_shape(x)[1] > MAX_TOKENS
+
+
+def _ssm_attn(original: Any) -> Function:
+    from backend_cuda.compiler.frontend import calls
+
+    default_limit, default_step = original.__defaults__[1], original.__defaults__[-1]
+
+    @wraps(original)
+    def ssm_attn(
+        x: Any,
+        A_log: Any,
+        B: Any,
+        C: Any,
+        D: Any,
+        dt: Any,
+        dt_bias: Any,
+        state: Any = None,
+        time_step_limit: Any = default_limit,
+        mask: Any = None,
+        lengths: Any = None,
+        step: int = default_step,
+    ) -> Any:
+        arguments = x, A_log, B, C, D, dt, dt_bias, state, time_step_limit, mask, lengths, step
+        if not _traces_a_prompt(x):
+            return original(*arguments)
+        one_output, new_state = original(x[:, :1], A_log, B[:, :1], C[:, :1], D, dt[:, :1], dt_bias, state)
+        results = [(calls.spec_of(x)[0], one_output.dtype), calls.spec_of(new_state)]
+        return tuple(calls.call_with("ssm_attn", original, arguments, results, any_length=True))
+
+    return ssm_attn
+
+
 def _ssm_update(original: Any) -> Function:
     from backend_cuda.metal.twin import with_derivatives
 
@@ -102,17 +144,35 @@ def _ssm_update(original: Any) -> Function:
 def _wkv7(original: Any) -> Function:
     import mlx.core as mx
 
+    from backend_cuda.compiler.frontend import calls
     from backend_cuda.metal.twin import with_derivatives
+    from backend_cuda.runtime import device
 
     kernel = original.__globals__["wkv7_kernel"]
     scan = with_derivatives(kernel, partial(original, None))  # The layer serves only to make a missing state.
 
+    def recurrence(arrays: list[Any]) -> Any:
+        if arrays[0].shape[-1] % _SIMD_WIDTH or not _launches_kernels():
+            return original(None, *arrays)
+        return scan(*arrays)
+
+    def results(arrays: list[Any]) -> list[calls.Spec]:
+        """The plain ops may widen the state, and leave a last axis of length one on the output."""
+        (shape, dtype), state = calls.spec_of(arrays[0]), arrays[-1]
+        if device.target() and shape[-1] % _SIMD_WIDTH == 0:
+            return [(shape, dtype), (state.shape, dtype)]
+        one_output, new_state = original(None, *(each[:, :1] for each in arrays[:-1]), state)
+        return [((*shape[:2], *one_output.shape[2:]), one_output.dtype), calls.spec_of(new_state)]
+
     @wraps(original)
     def _wkv7(self: Any, r: Any, w: Any, k: Any, v: Any, a: Any, b: Any, state: Any) -> Any:
         batch, _, heads, size = r.shape
-        if size % _SIMD_WIDTH or not _launches_kernels():
-            return original(self, r, w, k, v, a, b, state)
-        return scan(r, w, k, v, a, b, mx.zeros((batch, heads, size, size), r.dtype) if state is None else state)
+        if state is None:
+            state = mx.zeros((batch, heads, size, size), r.dtype)
+        arrays = [r, w, k, v, a, b, state]
+        if _traces_a_prompt(r):
+            return tuple(calls.opaque_call("wkv7", recurrence, arrays, results(arrays), any_length=True))
+        return recurrence(arrays)
 
     return _wkv7
 
@@ -125,6 +185,7 @@ PATCHES = [
     Patch("mlx.core", "device_info", _device_info),
     Patch("mlx.core", "metal.device_info", _device_info),
     _as_on_a_mac("mlx_lm.models.ssm", "_ssm_kernel", "make_ssm_kernel"),
+    Patch("mlx_lm.models.ssm", "ssm_attn", _ssm_attn),
     Patch("mlx_lm.models.ssm", "ssm_update", _ssm_update),
     _as_on_a_mac("mlx_lm.models.rwkv7", "_wkv7_kernel", "_make_wkv7_kernel"),
     Patch("mlx_lm.models.rwkv7", "Rwkv7TimeMixing._wkv7", _wkv7),

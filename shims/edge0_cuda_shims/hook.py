@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any
 
 SHIMS = {
-    "mlx": ("for_mlx", "for_repairs", "for_metal", "for_step", "for_streaming"),
+    "mlx": ("for_mlx", "for_repairs", "for_calls", "for_metal", "for_step", "for_streaming"),
     "mlx_lm": ("for_mlx_lm", "for_metal", "for_step", "for_streaming", "for_routers", "for_server", "for_drafts"),
     "edge0": ("for_edge0",),
 }

@@ -3,16 +3,17 @@
 A call has ``any_length`` if its function is also right for inputs of other sizes than the traced ones.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import mlx.core as mx
 
-from backend_cuda.compiler.frontend import opaque_ops
-from backend_cuda.compiler.frontend.kv_axis import true_shape
-from backend_cuda.compiler.ir.graph import Op
+from backend_cuda.compiler.frontend import kv_axis, opaque_ops
+from backend_cuda.compiler.ir.builder import Builder, Shape
+from backend_cuda.compiler.ir.graph import Node, Op, Unsupported
+from backend_cuda.ops import primitives
 
-Spec = tuple[tuple[int, ...], mx.Dtype]
+Spec = tuple[Shape, mx.Dtype]
 Function = Callable[[list[mx.array]], Sequence[mx.array]]
 
 _ARRAY = object()
@@ -31,25 +32,57 @@ def opaque_call(
 
 
 def spec_of(array: mx.array) -> Spec:
-    return true_shape(array), array.dtype
+    return kv_axis.true_shape(array), array.dtype
+
+
+def as_list(result: mx.array | Sequence[mx.array]) -> list[mx.array]:
+    return [result] if isinstance(result, mx.array) else list(result)
+
+
+def bind(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[Function, list[mx.array]]:
+    """Fix the arguments that are not arrays. Return a function of the others, and those."""
+    values, positional, keywords = [*args, *kwargs.values()], len(args), list(kwargs)
+    template = [_ARRAY if isinstance(each, mx.array) else each for each in values]
+
+    def bound(arrays: list[mx.array]) -> list[mx.array]:
+        remaining = iter(arrays)
+        filled = [next(remaining) if each is _ARRAY else each for each in template]
+        named = dict(zip(keywords, filled[positional:], strict=True))
+        return as_list(function(*filled[:positional], **named))
+
+    return bound, [each for each in values if isinstance(each, mx.array)]
 
 
 def call_with(
     name: str, function: Callable[..., Any], arguments: Sequence[Any], results: Sequence[Spec], any_length: bool
 ) -> list[mx.array]:
     """Record ``function(*arguments)``, which returns an array or several. Arguments that are not arrays are fixed."""
-    template = [_ARRAY if isinstance(each, mx.array) else each for each in arguments]
-
-    def run(arrays: list[mx.array]) -> list[mx.array]:
-        remaining = iter(arrays)
-        return as_list(function(*(next(remaining) if each is _ARRAY else each for each in template)))
-
-    inputs = [each for each in arguments if isinstance(each, mx.array)]
-    return opaque_call(name, run, inputs, results, any_length)
+    return opaque_call(name, *bind(function, arguments, {}), results, any_length)
 
 
-def as_list(result: mx.array | Sequence[mx.array]) -> list[mx.array]:
-    return [result] if isinstance(result, mx.array) else list(result)
+def primitive(
+    b: Builder, name: str, state: list[Any], inputs: Sequence[Node], shapes: Sequence[Shape], dtype: mx.Dtype
+) -> list[Node]:
+    """Return the nodes of a call that makes the primitive again. MLX's function is looked up when it runs."""
+    if name not in primitives.RULES:
+        raise Unsupported(f"the primitive {name}")
+    if any(size in kv_axis.SIZES for each in inputs for size in each.shape):
+        raise Unsupported(f"the primitive {name}, along the length of a cache")
+    rule, described = primitives.RULES[name], primitives.Primitive(name, state, shapes[0], dtype)
+
+    def function(arrays: list[mx.array]) -> list[mx.array]:
+        return as_list(rule(described, *arrays))
+
+    try:
+        results = function([mx.zeros(each.shape, each.dtype) for each in inputs])  # They are never evaluated.
+    except (primitives.Unspellable, ValueError):
+        raise Unsupported(f"the primitive {name}, in a form that no function of MLX makes") from None
+    any_length = name not in primitives.SIZED
+    first = b.node(Op.CALL, inputs, shapes[0], dtype, name=name, function=function, any_length=any_length)
+    rest = [b.node(Op.RESULT, [first], shapes[i], results[i].dtype, index=i) for i in range(1, len(shapes))]
+    return [first, *rest]
 
 
 def custom_kernel(

@@ -1,12 +1,14 @@
-"""MLX's primitives, spelled in the graph's vocabulary."""
+"""MLX's primitives, spelled in the graph's vocabulary. One that has no spelling becomes a call of MLX's function."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import reduce
 from math import log, prod
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 
+from backend_cuda.compiler.frontend import calls
 from backend_cuda.compiler.ir.builder import Builder, Shape, resized
 from backend_cuda.compiler.ir.graph import MAPS, Node, Op, Unsupported
 
@@ -29,10 +31,22 @@ _COMBINERS = ("maximum", "minimum", "add", "multiply", None)
 """The reductions of Scatter and SliceUpdate, in MLX's order."""
 _LARGEST_SQUARE = 1 << 20
 """Scans and accumulating scatters compare every position with every other, up to this many pairs."""
+_LONGEST_SORT = 2048
+"""One block sorts a row by comparing every key with every other."""
+_LONGEST_SCATTER = 128
+"""Each element of a scatter's result looks through all the updates along the axis."""
 
 
 def lower(b: Builder, p: Primitive) -> list[Node]:
     """Return the nodes of the primitive's results."""
+    is_complex = mx.complex64 in (p.dtype, *(each.dtype for each in p.inputs))
+    if not is_complex or p.name in ("Copy", "Depends"):
+        with suppress(Unsupported):
+            return _spelled(b, p)
+    return calls.primitive(b, p.name, p.arguments, p.inputs, p.shapes, p.dtype)
+
+
+def _spelled(b: Builder, p: Primitive) -> list[Node]:
     if rule := _RULES.get(p.name):
         result = rule(b, p)
         return [b.reshape(result, p.shape)] if isinstance(result, Node) else result
@@ -91,9 +105,40 @@ def _(b: Builder, p: Primitive) -> Node:
 
 @_rule("Equal")
 def _(b: Builder, p: Primitive) -> Node:
-    if p.arguments[0]:
-        raise Unsupported("the primitive NaNEqual")
-    return _map(b, p, "equal")
+    equal, (x, y), [nans_are_equal] = _map(b, p, "equal"), p.inputs, p.arguments
+    if not nans_are_equal:
+        return equal
+    both_nan = b.map("logical_and", b.compare("not_equal", x, x), b.compare("not_equal", y, y))
+    return b.map("logical_or", equal, both_nan)
+
+
+@_rule("Tan")
+def _(b: Builder, p: Primitive) -> Node:
+    x = _wide(b, p.inputs[0])
+    return b.cast(b.map("divide", b.map("sin", x), b.map("cos", x)), p.dtype)
+
+
+@_rule("Sinh", "Cosh")
+def _(b: Builder, p: Primitive) -> Node:
+    x = _wide(b, p.inputs[0])
+    exponential, combine = ("expm1", "subtract") if p.name == "Sinh" else ("exp", "add")
+    twice = b.map(combine, b.map(exponential, x), b.map(exponential, b.map("negative", x)))
+    return b.cast(b.map("multiply", twice, 0.5), p.dtype)
+
+
+@_rule("ArcSin", "ArcCos")
+def _(b: Builder, p: Primitive) -> Node:
+    x = _wide(b, p.inputs[0])
+    other_side = b.map("sqrt", b.map("multiply", _affine(b, x, -1, 1), _affine(b, x, 1, 1)))
+    sine, cosine = (x, other_side) if p.name == "ArcSin" else (other_side, x)
+    return b.cast(b.map("arctan2", sine, cosine), p.dtype)
+
+
+@_rule("ArcTanh")
+def _(b: Builder, p: Primitive) -> Node:
+    x = _wide(b, p.inputs[0])
+    twice = b.map("subtract", b.map("log1p", x), b.map("log1p", b.map("negative", x)))
+    return b.cast(b.map("multiply", twice, 0.5), p.dtype)
 
 
 @_rule("Divide")
@@ -166,13 +211,19 @@ def _(b: Builder, p: Primitive) -> Node:
     return x
 
 
+def _put_along(b: Builder, x: Node, indices: Node, values: Node, axis: int) -> Node:
+    if values.shape[axis] > _LONGEST_SCATTER:
+        raise Unsupported("a long scatter")
+    return b.put_along(x, indices, values, axis)
+
+
 def _updated(b: Builder, x: Node, update: Node, starts: Sequence[int], steps: Sequence[int], axis: int = 0) -> Node:
     if axis == len(x.shape):
         return update
     start, step, size = starts[axis], steps[axis], update.shape[axis]
     inner = _updated(b, b.cut(x, axis, start, size, step), update, starts, steps, axis + 1)
     if step != 1 and size > 1:
-        return b.put_along(x, _affine(b, b.positions(inner.shape, axis), step, start), inner, axis)
+        return _put_along(b, x, _affine(b, b.positions(inner.shape, axis), step, start), inner, axis)
     end = start + size
     return b.concatenate([b.cut(x, axis, 0, start), inner, b.cut(x, axis, end, x.shape[axis] - end)], axis)
 
@@ -203,7 +254,7 @@ def _(b: Builder, p: Primitive) -> Node:
     if others or resized(update.shape, axis, x.shape[axis]) != x.shape:
         raise Unsupported("the primitive DynamicSliceUpdate, on several axes")
     indices = b.map("add", b.positions(update.shape, axis), b.reshape(b.cast(start, mx.int32), ()))
-    return b.put_along(x, indices, update, axis)
+    return _put_along(b, x, indices, update, axis)
 
 
 def _wrapped(b: Builder, indices: Node, size: int) -> Node:
@@ -271,7 +322,7 @@ def _sum_where(b: Builder, name: str, test: str, sources: Node, values: Node, si
 
 def _scattered(b: Builder, name: str, x: Node, indices: Node, values: Node, axis: int, combiner: str | None) -> Node:
     if combiner is None:
-        return b.put_along(x, indices, values, axis)
+        return _put_along(b, x, indices, values, axis)
     if combiner != "add":
         raise Unsupported(f"the primitive {name}, with {combiner}")
     indices = b.broadcast(_wrapped(b, indices, x.shape[axis]), values.shape)
@@ -341,6 +392,8 @@ def _(b: Builder, p: Primitive) -> Node:
 def _(b: Builder, p: Primitive) -> Node:
     axis = p.arguments[-1]
     x = b.swap(p.inputs[0], axis, -1)
+    if x.shape[-1] > _LONGEST_SORT or x.dtype.size == 8:
+        raise Unsupported("a long sort, or one of 64-bit keys")
     order = b.node(Op.ARGSORT, (x,), x.shape, mx.uint32)
     return b.swap(order if p.name.startswith("Arg") else b.take_along(x, order, len(x.shape) - 1), axis, -1)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from backend_cuda.compiler import collectives
 from backend_cuda.compiler.frontend import opaque_ops
 from backend_cuda.compiler.frontend.lowering import Primitive, lower
 from backend_cuda.compiler.ir.builder import Builder
@@ -25,7 +26,7 @@ def trace(function: Function, arrays: Sequence[mx.array], integers: int = 0) -> 
     records: list[dict[str, Any]] = []
 
     def traced(marker: mx.array, *inputs: mx.array) -> list[mx.array]:
-        with opaque_ops.recording(marker, tags):
+        with opaque_ops.recording(marker, tags), collectives.tracing():
             return list(function(list(inputs[: len(arrays)]), list(inputs[len(arrays) :])))
 
     examples = [mx.array(0), *(mx.zeros(x.shape, x.dtype) for x in arrays), *(mx.array(0) for _ in range(integers))]
@@ -38,8 +39,8 @@ def trace(function: Function, arrays: Sequence[mx.array], integers: int = 0) -> 
         raise Unsupported(_reason(error)) from error
     outputs = _graph(records, tags, len(arrays))
     for node in walk(outputs):
-        if 0 in node.shape or node.dtype in (mx.float64, mx.complex64):
-            raise Unsupported("an array that is empty, complex or float64")
+        if 0 in node.shape or node.dtype == mx.float64:
+            raise Unsupported("an array that is empty or float64")
     return outputs
 
 
@@ -48,7 +49,7 @@ def _reason(error: Exception) -> str:
     if "Unable to get state for primitive" in text:
         return f"the primitive {text.split()[-1]}"
     if isinstance(error, UnicodeDecodeError):  # MLX's exporter takes a kernel's image for text.
-        return "a custom kernel"
+        return "a precompiled kernel"
     if text.startswith(("[eval]", "[async_eval]")):
         return "the model reads a value of the step in Python"
     return f"tracing raised {type(error).__name__}: {text[:120]}"
