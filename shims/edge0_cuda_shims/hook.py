@@ -2,11 +2,13 @@
 
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from importlib import import_module
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
+
+from edge0_cuda_shims.changes import any_made, deactivate, on_deactivate, set_variable
 
 SHIMS = {
     "mlx": ("for_mlx", "for_repairs", "for_calls", "for_metal", "for_step", "for_streaming"),
@@ -19,10 +21,8 @@ Each has ``PATCHES``, a list of ``Patch``. It may have ``AROUND``, which maps a 
 returns a context manager to hold while that module loads. They import MLX only inside functions.
 """
 
-_OURS = tuple(f"backend_cuda.{name}" for name in ("ops", "experts", "compiler", "kv", "engine", "repairs"))
+_OURS = tuple(f"backend_cuda.{name}" for name in ("tuning", "ops", "compiler", "experts", "kv", "engine", "repairs"))
 """MLX's patches import these packages' modules, so MLX must load before any of them is half imported."""
-
-_undo: list[tuple[str | None, Callable[[], object]]] = []
 
 
 def _shims(name: str) -> list[ModuleType]:
@@ -33,19 +33,7 @@ def _apply(module: ModuleType) -> None:
     for shim in _shims(module.__name__):
         for patch in shim.PATCHES:
             if patch.module == module.__name__ and (undo := patch.apply(module)):
-                _undo.append((f"{patch.module}.{patch.attribute}", undo))
-
-
-def on_deactivate(undo: Callable[[], object]) -> None:
-    """Have :func:`deactivate` call ``undo``."""
-    _undo.append((None, undo))
-
-
-def set_variable(name: str, value: str) -> None:
-    """Set an environment variable until :func:`deactivate`."""
-    before = os.environ.get(name)
-    os.environ[name] = value
-    on_deactivate(lambda: os.environ.pop(name, None) if before is None else os.environ.update({name: before}))
+                on_deactivate(undo, f"{patch.module}.{patch.attribute}")
 
 
 class _Loader:
@@ -113,7 +101,7 @@ def _watch(selected: str) -> None:
 
 def start() -> None:
     """Wait for MLX to be imported. Python calls this at start-up, in a virtual environment twice."""
-    if not _undo:
+    if not any_made():
         _watch(os.environ["EDGE0_BACKEND"])
         on_deactivate(lambda: os.environ.pop("EDGE0_BACKEND", None))
 
@@ -147,14 +135,3 @@ def activate(selected: str) -> None:
     except BaseException:
         deactivate()
         raise
-
-
-def deactivate() -> None:
-    """Undo everything, last change first."""
-    while _undo:
-        _undo.pop()[1]()
-
-
-def patched() -> list[str]:
-    """Name the attributes that are replaced now."""
-    return list(dict.fromkeys(name for name, _ in _undo if name))

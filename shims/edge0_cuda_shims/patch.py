@@ -8,8 +8,8 @@ from types import ModuleType
 from typing import Any
 
 from backend_cuda.runtime.replacement import replacing
+from edge0_cuda_shims.changes import Undo
 
-Undo = Callable[[], object]
 _ABSENT = object()
 
 

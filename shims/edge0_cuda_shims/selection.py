@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from types import ModuleType
 
 from backend_cuda.runtime import backend, environment, machine, probe, teardown, versions
-from edge0_cuda_shims import forks, hook
+from edge0_cuda_shims import changes, forks
 
 _refused: list[ModuleType] = []
 """An ``mlx.core`` that loaded and was then refused. Python forgets it, but loading it again aborts the process."""
@@ -31,7 +31,7 @@ def prepare(selected: str) -> None:
     check(selected)
     if backend.parse(selected) == "cuda":
         for variable, value in environment.defaults(probe.installed(), probe.query_driver()).items():
-            hook.set_variable(variable, value)
+            changes.set_variable(variable, value)
 
 
 @contextmanager
@@ -55,14 +55,14 @@ def select(selected: str, mx: ModuleType) -> None:
         _check_build(name, mx)
     except backend.BackendError:
         _refused.append(mx)
-        hook.on_deactivate(_release)
+        changes.on_deactivate(_release)
         raise
     before, wanted = mx.default_device(), mx.gpu if name == "cuda" else mx.cpu
     if before.type != wanted:
         mx.set_default_device(wanted)
-        hook.on_deactivate(lambda: mx.set_default_device(before))
+        changes.on_deactivate(lambda: mx.set_default_device(before))
     backend.active = name
-    hook.on_deactivate(lambda: setattr(backend, "active", None))
+    changes.on_deactivate(lambda: setattr(backend, "active", None))
     forks.watch()
     if name == "cuda":
         teardown.guard(mx.__version__)

@@ -6,7 +6,8 @@ from operator import attrgetter
 from types import ModuleType
 
 from backend_cuda.runtime import backend
-from edge0_cuda_shims.patch import Patch, Undo
+from edge0_cuda_shims.changes import Undo
+from edge0_cuda_shims.patch import Patch
 
 
 def unknown(difference: str) -> backend.BackendError:
