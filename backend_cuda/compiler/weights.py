@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 import mlx.core as mx
 import psutil
 
-from backend_cuda.experts import streamed
+from backend_cuda.compiler import streaming
 from backend_cuda.ops.rows import can_recut, copy_rows, recut
 from backend_cuda.runtime import addresses, device, memory, stock
 from backend_cuda.runtime.probe import Gpu
@@ -36,9 +36,14 @@ def unview(arrays: Sequence[Any]) -> None:
         stock.eval(computed)
 
 
+def lazy_bytes(arrays: Sequence[Any]) -> int:
+    """Return the size of the weights that have yet to be loaded. Experts that stream never are."""
+    return sum(x.nbytes for x in arrays if isinstance(x, mx.array) and not (is_computed(x) or streamed.any_streams(x)))
+
+
 def can_load(arrays: Sequence[Any]) -> bool:
     """Say whether the lazy ones fit in memory. A program that only looks at shapes may build a model that does not."""
-    lazy = (x for x in arrays if isinstance(x, mx.array) and not is_computed(x) and not streamed.any_streams(x))
+    lazy = (x for x in arrays if isinstance(x, mx.array) and not is_computed(x) and not streaming.source.is_streamed(x))
     if not (needed := sum(x.nbytes for x in lazy)):
         return True
     free = memory.free_on_gpu() if device.target() else psutil.virtual_memory().available

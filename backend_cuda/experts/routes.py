@@ -7,9 +7,7 @@ import mlx.core as mx
 import numpy as np
 
 from backend_cuda.experts.store import Projection
-
-WAVE_BYTES = 32 << 20
-"""The most of one part of the experts that is on the GPU in one piece. Three such waves are in flight."""
+from backend_cuda.tuning.experts import WAVE_BYTES
 
 Multiply = Callable[[Sequence[mx.array], mx.array, mx.array | None, mx.array], mx.array]
 """Takes a stack's parts, the numbers of its experts, and the indices of x and of that stack."""

@@ -14,11 +14,10 @@ from backend_cuda.ops.rows import copy_rows
 from backend_cuda.runtime import counters, device, memory
 from backend_cuda.runtime.launch import Shape, ceil_div, kernel
 from backend_cuda.runtime.turns import turn
+from backend_cuda.tuning.experts import COPYING_BLOCKS
 
 MAX_FETCHED = 128
 """Half the ``WINDOW`` of ``kernels/experts.cuh``."""
-COPYING_BLOCKS = 32
-"""Enough to fill the bus, and few enough to leave the GPU to other work."""
 
 _LEDGER_BYTES = 32
 

@@ -4,10 +4,10 @@ The model keeps its own arrays, which are lazy and stay unevaluated. A product k
 that replaces one simply stops streaming it.
 """
 
+import inspect
 import threading
 import weakref
-from collections.abc import Sequence
-from functools import wraps
+from collections.abc import Callable, Mapping, Sequence
 from math import prod
 from typing import Any
 
@@ -17,9 +17,8 @@ from mlx.utils import tree_flatten
 from backend_cuda.experts import routes
 from backend_cuda.experts.store import Projection
 from backend_cuda.ops import matmul
-from backend_cuda.ops.product import Operands
 from backend_cuda.runtime import backend, stock
-from backend_cuda.runtime.device import Stream
+from backend_cuda.runtime.identity import WeakIdentityMap
 from backend_cuda.runtime.tracing import transforming
 
 
@@ -31,39 +30,40 @@ class _Latest(threading.local):
     followed: routes.Few | routes.Waves
 
 
-_known: dict[int, tuple[Projection, int]] = {}
+_SIGNATURE = inspect.signature(matmul.gather_qmm)
+_parts: WeakIdentityMap[tuple[Projection, int]] = WeakIdentityMap()
+"""For each array that streams: its projection, and which part of the store it is."""
 _latest = _Latest()
 
 
 def register(arrays: Sequence[mx.array], projection: Projection) -> None:
     """Stream these arrays for as long as they live."""
     for part, array in zip(projection.parts, arrays, strict=True):
-        _known[id(array)] = projection, part
-        weakref.finalize(array, _known.pop, id(array), None)
+        _parts[array] = projection, part
 
 
 def forget(array: mx.array) -> None:
     """Note that an array is written in place."""
     if _latest.indices is array:
         _latest.indices = None
-    _known.pop(id(array), None)
+    _parts.discard(array)
 
 
 def find(w: mx.array, scales: Any = None, biases: Any = None) -> Projection | None:
     """Return the projection that the arrays make up, if they stream."""
-    if (found := _known.get(id(w))) is None:
+    if (found := _parts.get(w)) is None:
         return None
-    projection, given = found[0], [_known.get(id(each)) for each in (w, scales, biases) if each is not None]
+    projection, given = found[0], [_parts.get(each) for each in (w, scales, biases) if each is not None]
     return projection if given == [(projection, part) for part in projection.parts] else None
 
 
 def any_streams(tree: Any) -> bool:
-    return bool(_known) and any(id(leaf) in _known for _, leaf in tree_flatten(tree))
+    return bool(_parts) and any(leaf in _parts for _, leaf in tree_flatten(tree))
 
 
 def on_host(leaf: Any) -> Any:
     """Return a passing copy in RAM of an array that streams. Evaluating it would put it on the GPU for good."""
-    if (found := _known.get(id(leaf))) is None:
+    if (found := _parts.get(leaf)) is None:
         return leaf
     (store, layer, _), part = found
     rows = store.host.copy(store.keys(layer, range(store.experts)), part)
@@ -72,37 +72,35 @@ def on_host(leaf: Any) -> Any:
 
 def eval(*trees: Any) -> None:
     """Evaluate as ``mx.eval`` does, except that ``mx.eval(model.parameters())`` leaves streaming experts alone."""
-    if _known:
-        trees = tuple(leaf for _, leaf in tree_flatten(trees) if id(leaf) not in _known)
+    if _parts:
+        trees = tuple(leaf for _, leaf in tree_flatten(trees) if leaf not in _parts)
     stock.eval(*trees)
 
 
-@wraps(matmul.gather_qmm)
-def gather_qmm(x: mx.array, w: mx.array, /, *args: Any, **kwargs: Any) -> mx.array:
-    return (_streaming if id(w) in _known else matmul.gather_qmm)(x, w, *args, **kwargs)
+def around(resident: Callable[..., mx.array]) -> Callable[..., mx.array]:
+    """Return a ``gather_qmm`` that leaves the weights that do not stream to ``resident``."""
+
+    def gather_qmm(x: mx.array, w: mx.array, /, *args: Any, **kwargs: Any) -> mx.array:
+        if w in _parts:
+            call = _SIGNATURE.bind(x, w, *args, **kwargs)
+            call.apply_defaults()
+            if (y := _multiply(call.arguments)) is not None:
+                return y
+        return resident(x, w, *args, **kwargs)
+
+    return gather_qmm
 
 
-def _streaming(
-    x: mx.array,
-    w: mx.array,
-    /,
-    scales: mx.array,
-    biases: mx.array | None = None,
-    lhs_indices: mx.array | None = None,
-    rhs_indices: mx.array | None = None,
-    transpose: bool = True,
-    group_size: int | None = None,
-    bits: int | None = None,
-    mode: str = "affine",
-    global_scale: mx.array | None = None,
-    *,
-    sorted_indices: bool = False,
-    stream: Stream = None,
-) -> mx.array:
-    operands = Operands(x, w, scales, biases, lhs_indices, rhs_indices, global_scale)
-    options, projection = (transpose, group_size, bits, mode), find(w, scales, biases)
-    if projection is None or rhs_indices is None or stream is not None or x.ndim < 2 or not x.size * rhs_indices.size:
-        return matmul.multiply(operands, options, stream, sorted_indices)
+def _multiply(arguments: Mapping[str, Any]) -> mx.array | None:
+    """Return ``None`` for a call that needs the whole stack, which then loads."""
+    x, w, global_scale = arguments["x"], arguments["w"], arguments["global_scale"]
+    lhs_indices, rhs_indices = arguments["lhs_indices"], arguments["rhs_indices"]
+    options = arguments["transpose"], arguments["group_size"], arguments["bits"], arguments["mode"]
+    projection = find(w, arguments["scales"], arguments["biases"])
+    if projection is None or rhs_indices is None or arguments["stream"] is not None:
+        return None
+    if x.ndim < 2 or not x.size * rhs_indices.size:
+        return None
     if transforming():
         cause = "experts that stream cannot run inside mx.grad, mx.compile or another transformation"
         raise backend.BackendError(str(backend.active), cause, "give the model enough GPU memory to hold them all")

@@ -1,4 +1,7 @@
-"""Compress a cubin with NVIDIA's nvFatbin. MLX copies a kernel's image into every node, which is most of its cost."""
+"""Compress a cubin with NVIDIA's nvFatbin. MLX copies a kernel's image into every node, which is most of its cost.
+
+This uses ctypes, because CuPy brings ``cuda.bindings`` only from 14.3, and PyTorch may pin a version that clashes.
+"""
 
 import ctypes
 from functools import cache

@@ -1,7 +1,9 @@
 """Launch a kernel as a lazy node of MLX's graph."""
 
+import os
 import threading
 from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from ctypes import c_float
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
@@ -18,8 +20,7 @@ Shape = tuple[int, ...]
 Launch = Callable[..., list[mx.array]]
 
 MAX_KEPT = 1024
-_kept: dict[Any, Launch] = {}
-"""Never freed: other threads would keep a dead function's trace, and use it for the next one at that address."""
+"""The most launches that are kept compiled. Later ones build their node at each call."""
 
 C_TYPES = {
     mx.float32: "float",
@@ -44,6 +45,25 @@ class _FixedShapes(threading.local):
 
 fixed_shapes = _FixedShapes()
 """Counts the nodes that this thread has built which hold for one shape only."""
+
+
+class _CompiledNodes:
+    """The launches that ``Kernel.bound`` has passed through ``mx.compile``.
+
+    They belong to the process, not to their kernels, since they must never be freed: other threads would keep a dead
+    function's trace, and use it for the next one at that address.
+    """
+
+    def __init__(self) -> None:
+        self._nodes: dict[Hashable, Launch] = {}
+
+    def get(self, key: Hashable, node: Launch) -> Launch:
+        if key not in self._nodes and len(self._nodes) < MAX_KEPT:
+            self._nodes.setdefault(key, stock.compile(node))
+        return self._nodes.get(key, node)
+
+
+_compiled_nodes = _CompiledNodes()
 
 
 @dataclass(frozen=True)
@@ -75,11 +95,7 @@ class Kernel:
         MLX copies a kernel's image into each new node. So if the launch is ``repeated``, ``mx.compile`` keeps one node.
         """
         node, key = self._node(*arguments, **options), (self, arguments, *options.items())  # type: ignore[arg-type]
-        if not repeated:
-            return partial(self._launch, node)
-        if key not in _kept and len(_kept) < MAX_KEPT:
-            _kept.setdefault(key, stock.compile(node))
-        return partial(self._launch, _kept.get(key, node))
+        return partial(self._launch, _compiled_nodes.get(key, node) if repeated else node)
 
     def _launch(self, node: Launch, inputs: Sequence[mx.array]) -> list[mx.array]:
         count("kernels", self.label)
@@ -118,6 +134,24 @@ class Kernel:
             ensure_row_contiguous=contiguous,
             stream=stream,
         )
+
+
+def replayed(key: Hashable, launches: Launch) -> Launch:
+    """Return the function under ``mx.compile``, once for each ``key``. It is kept for good, so it may hold no array."""
+    if key not in _kept and len(_kept) < MAX_KEPT:
+        _kept.setdefault(key, stock.compile(launches))
+    return _kept.get(key, launches)
+
+
+def compile_all(kernels: Sequence[Kernel]) -> None:
+    """Compile kernels side by side, or load them."""
+    missing = [each for each in kernels if "image" not in vars(each)]
+    distinct = list(dict.fromkeys(missing))
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        # Before Python 3.12, a cached_property would let only one thread in at a time.
+        images = dict(zip(distinct, pool.map(Kernel.image.func, distinct), strict=True))  # type: ignore[attr-defined]
+    for each in missing:
+        vars(each)["image"] = images[each]
 
 
 @cache

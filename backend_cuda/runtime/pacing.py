@@ -14,8 +14,7 @@ SHORTEST_PROMPT = 64
 _PRODUCTS = 12  # At least, between one submission and the next: about a layer.
 _ROWS = 4096  # Of all those products together, so that a submission is worth its cost.
 
-crowding: WeakSet[Any] = WeakSet()
-"""What fills the GPU's memory. While any of it lives, each product is submitted alone, so that few buffers are held."""
+_crowding: WeakSet[Any] = WeakSet()
 
 
 class _Pace(threading.local):
@@ -40,15 +39,20 @@ def paced(tokens: int, caches: Any) -> Iterator[None]:
         _pace.submitted, _pace.states = before, []
 
 
+def crowd(owner: object) -> None:
+    """Note that ``owner`` fills the GPU's memory. While it lives, each product is submitted alone."""
+    _crowding.add(owner)
+
+
 def reached(x: mx.array) -> None:
     """Note that a product outside any transformation is about to read ``x``."""
     if (submitted := _pace.submitted) is None:
         return
     _pace.products += 1
-    if crowding or _pace.products % _pace.period == 1:
+    if _crowding or _pace.products % _pace.period == 1:
         mx.async_eval(x, *_new_states())
         submitted.append(x)
-        if len(submitted) > (1 if crowding else 2):  # Queued work keeps its buffers.
+        if len(submitted) > (1 if _crowding else 2):  # Queued work keeps its buffers.
             mx.eval(submitted.pop(0))
 
 

@@ -1,9 +1,13 @@
-"""Ask the driver and list the installed packages, before MLX loads."""
+"""Ask the driver and list the installed packages, before MLX loads.
+
+This uses ctypes, because ``cuda.bindings`` may be missing or broken, and takes longer to import than MLX does.
+"""
 
 import ctypes
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from importlib import metadata
 
 from backend_cuda.runtime.backend import BackendError
@@ -15,7 +19,16 @@ NVRTC = {12: "nvidia-cuda-nvrtc-cu12", 13: "nvidia-cuda-nvrtc"}
 PACKAGES = ("mlx", "mlx-cpu", *BUILDS, "cupy", "mlx-lm", *NVRTC.values(), "cuda-bindings", "torch")
 USE_CPU = "or set EDGE0_BACKEND=cpu (with the extra 'cpu' installed) for the slow reference backend"
 _NO_DEVICE = 100
-_ATTRIBUTES = (75, 76, 16, 97, 18)  # Compute capability (major, minor), then the other fields of Gpu.
+
+
+class _Attribute(IntEnum):
+    """The driver's ``CUdevice_attribute``."""
+
+    MULTIPROCESSOR_COUNT = 16
+    INTEGRATED = 18
+    COMPUTE_CAPABILITY_MAJOR = 75
+    COMPUTE_CAPABILITY_MINOR = 76
+    MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97
 
 
 @dataclass(frozen=True)
@@ -33,7 +46,7 @@ class Gpu:
 
     @property
     def hopper(self) -> bool:
-        """Whether kernels can use the wide MMA, which no later card has."""
+        """Whether kernels can use wgmma, which no later card has."""
         return self.arch == 90 and not self.ptx
 
 
@@ -75,6 +88,14 @@ def query_driver() -> Driver:
             "check that nvidia-smi works, and start child processes with spawn, not fork",
         )
     version, devices = ask("cuDriverGetVersion"), range(0 if status else ask("cuDeviceGetCount"))
-    facts = ([ask("cuDeviceGetAttribute", attribute, device) for attribute in _ATTRIBUTES] for device in devices)
-    gpus = tuple(Gpu(10 * major + minor, count, shared, bool(same)) for major, minor, count, shared, same in facts)
-    return Driver((version // 1000, version % 1000 // 10), gpus)
+    gpus = []
+    for device in devices:
+        facts = {attribute: ask("cuDeviceGetAttribute", attribute, device) for attribute in _Attribute}
+        gpu = Gpu(
+            arch=10 * facts[_Attribute.COMPUTE_CAPABILITY_MAJOR] + facts[_Attribute.COMPUTE_CAPABILITY_MINOR],
+            processors=facts[_Attribute.MULTIPROCESSOR_COUNT],
+            shared_bytes=facts[_Attribute.MAX_SHARED_MEMORY_PER_BLOCK_OPTIN],
+            integrated=bool(facts[_Attribute.INTEGRATED]),
+        )
+        gpus.append(gpu)
+    return Driver((version // 1000, version % 1000 // 10), tuple(gpus))

@@ -8,8 +8,11 @@ from typing import Any
 import mlx.core as mx
 
 
-class _Turns:
-    """MLX does not know that kernels share memory of ours. So they are queued at once, on one stream at a time."""
+class Turns:
+    """MLX does not know that kernels share memory of ours. So they are queued at once, on one stream at a time.
+
+    Hold ``lock`` around several turns to keep other threads' launches from coming between them.
+    """
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
@@ -28,4 +31,5 @@ class _Turns:
             self._stream, self._last = stream, results or self._last
 
 
-turn = _Turns()
+turn = Turns()
+"""The process has one, because one launch may use the workspace and several pools."""

@@ -106,7 +106,7 @@ def _start_rank(original: Function) -> Function:
 
 PATCHES = [
     Patch("mlx.core", "quantized_matmul", replacement("backend_cuda.ops.matmul:quantized_matmul")),
-    Patch("mlx.core", "gather_qmm", replacement("backend_cuda.experts.streamed:gather_qmm")),
+    Patch("mlx.core", "gather_qmm", replacement("backend_cuda.ops.matmul:gather_qmm")),
     Patch("mlx.core", "qqmm", replacement("backend_cuda.ops.qqmm:qqmm")),
     Patch("mlx.core", "gather_qqmm", replacement("backend_cuda.ops.qqmm:gather_qqmm")),
     Patch("mlx.core", "dequantize", replacement("backend_cuda.ops.dequantize:dequantize")),

@@ -129,6 +129,12 @@ def _save_folder(original: Function) -> Function:
     return save
 
 
+def _gather_qmm(original: Function) -> Function:
+    from backend_cuda.experts import streamed
+
+    return streamed.around(original)
+
+
 def _surviving_lack_of_memory(original: Function) -> Function:
     from backend_cuda.runtime.last_error import clearing
 
@@ -147,6 +153,7 @@ _SUFFIXES = {
 PATCHES = [
     *(Patch("mlx.core", name, partial(_save_file, suffix)) for name, suffix in _SUFFIXES.items()),
     *(Patch("mlx_lm.utils", name, _save_folder) for name in ("save_model", "save")),
+    Patch("mlx.core", "gather_qmm", _gather_qmm),
     Patch("mlx.core", "eval", replacement("backend_cuda.experts.streamed:eval")),
     *(
         Patch("mlx.core", name, _surviving_lack_of_memory)

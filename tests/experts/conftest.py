@@ -37,7 +37,7 @@ def checkpoint(tmp_path):
 @pytest.fixture
 def load(monkeypatch):
     """Return a function that loads a model with so many layers resident, and experts in the pool and on the host."""
-    monkeypatch.setattr(placement, "LEAST_SLOTS", 4)
+    monkeypatch.setattr(placement, "MIN_SLOTS", 4)
     monkeypatch.setattr(routes, "WAVE_BYTES", 5 * 64 * 128 // 2)
 
     def load(folder, resident=4, pool=0, host=0, **options):

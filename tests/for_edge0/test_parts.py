@@ -8,11 +8,11 @@ from types import SimpleNamespace
 import mlx.core as mx
 import numpy as np
 import pytest
+from edge0_cuda_shims.for_edge0 import blocked_attention
 from edge0_cuda_shims.for_edge0.layer import layer_class
+from edge0_cuda_shims.for_edge0.penalty import Penalty
 
 from backend_cuda import BackendError
-from backend_cuda.ops import blocked_attention
-from backend_cuda.ops.penalty import Penalty
 from backend_cuda.runtime import stock
 
 PREFIX = "model.layers.{layer}.mlp.experts"

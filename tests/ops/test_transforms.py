@@ -41,7 +41,7 @@ def test_a_repeated_launch_builds_its_node_once(cpu, monkeypatch):
         return [inputs[0] + scalars[0]]
 
     monkeypatch.setattr(mx.fast, "precompiled_cuda_kernel", node)
-    monkeypatch.setattr(launch, "_kept", {})
+    monkeypatch.setattr(launch, "_compiled_nodes", launch._CompiledNodes())
     code = launch.Kernel("add", 'extern "C" __global__ void KERNEL() {}', Gpu(75, 1, 0))
     adders = [code.bound(((),), (F32,), (n,), repeated=True, blocks=(1,), threads=1) for n in (10, 20, 10)]
     assert [add([mx.array(float(i))])[0].item() for i, add in enumerate(2 * adders)] == [10, 21, 12, 13, 24, 15]

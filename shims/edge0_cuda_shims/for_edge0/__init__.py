@@ -115,7 +115,7 @@ def _cap_mlx_cache(original: Function) -> Any:
 
 
 def _attention(original: Function) -> Function:
-    from backend_cuda.ops.blocked_attention import causal_attention
+    from edge0_cuda_shims.for_edge0.blocked_attention import causal_attention
 
     @wraps(original)
     def attention(queries: Any, keys: Any, values: Any, cache: Any, scale: float, mask: Any, sinks: Any = None) -> Any:
@@ -128,7 +128,7 @@ def _attention(original: Function) -> Function:
 
 def _sample(original: Function) -> Function:
     """Edge0 sorts and uploads the whole history for every token. The rest of its sampler stays."""
-    from backend_cuda.ops.penalty import Penalty
+    from edge0_cuda_shims.for_edge0.penalty import Penalty
 
     class PerThread(threading.local, Penalty): ...
 

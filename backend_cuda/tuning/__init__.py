@@ -1,0 +1,1 @@
+"""The constants that trade one cost against another, each with its reason."""
