@@ -40,6 +40,20 @@ template <int BITS, Pairing PAIRING> DEVICE u32 spread(u64 unit, int i) {
   return __byte_perm(field, field >> BITS, 0x5410);
 }
 
+// Pair t of a unit of NEIGHBOURS, where t differs from lane to lane.
+template <int BITS> DEVICE u32 spread_for_lane(u64 unit, u32 t) {
+  if constexpr (BITS == 8) return __byte_perm(u32(unit), u32(unit >> 32), 0x0100 + 0x0202 * t);
+  const u32 field = u32(unit >> 2 * BITS * t);
+  return __byte_perm(field, field >> BITS, 0x5410);
+}
+
+// A format's `Rounded<H>` decodes one group into weights of type H, each rounded once. Sums of its weights must be
+// multiplied by its GAIN. In bf16 that saves an instruction for each pair: a code's bits, left where they are, read as
+// a tiny multiple of its value, and the scale makes up for it. Making up all of it would overflow the scale, so
+// 2^HEADROOM is left for the sum. Scales must then be under 2^27, and sums under 2^-110 lose precision.
+constexpr int HEADROOM = 32;
+template <class H> constexpr float ROUNDED_GAIN = same<H, bf16> ? float(1ull << HEADROOM) : 1.0f;
+
 template <int BITS_, int GROUP_, class Scale_> struct Affine {
   static constexpr int BITS = BITS_, GROUP = GROUP_;
   static constexpr bool BIASED = true;
@@ -60,6 +74,32 @@ template <int BITS_, int GROUP_, class Scale_> struct Affine {
       if constexpr (PAIRING != LIFTED) pairs[i] = pair_add<H>(pairs[i], offset);
     }
   }
+
+  template <class H> struct Rounded {
+    static constexpr float GAIN = ROUNDED_GAIN<H>;
+    // Two 4-bit codes share a byte. It goes to both halves of the pair, and the second code stays four bits up.
+    static constexpr int RAISED = BITS == 4 ? 4 : 0;
+    static constexpr u32 MASK = ((1u << BITS) - 1) * (1 + (1 << (16 + RAISED)));
+    static __device__ constexpr u32 powers(int exponent) { return pair_of_power<H>(exponent) - (RAISED << H::MANTISSA << 16); }
+    u32 scales, biases;
+
+    Rounded() = default;
+    DEVICE Rounded(H scale, H bias) : scales(__byte_perm(scale.bits, 0, 0x1010)), biases(__byte_perm(bias.bits, 0, 0x1010)) {
+      if constexpr (same<H, bf16>) {
+        constexpr int SUBNORMAL = H::BIAS - 1 + H::MANTISSA;  // A bf16 whose bits are n < 256 is n / 2^SUBNORMAL.
+        scales = pair_multiply<H>(scales, powers(SUBNORMAL - HEADROOM));
+        biases = pair_multiply<H>(biases, pair_of_power<H>(-HEADROOM));
+      }
+    }
+
+    // Weights 2t and 2t + 1 of a unit.
+    DEVICE u32 pair(u64 unit, u32 t) const {
+      const u32 both = BITS == 4 ? __byte_perm(u32(unit), 0, 0x0101 * t) : spread_for_lane<BITS>(unit, t);
+      if constexpr (same<H, bf16>) return pair_fma<H>(both & MASK, scales, biases);
+      constexpr u32 POWERS = powers(H::MANTISSA);
+      return pair_fma<H>(pair_add<H>(and_or(both, MASK, POWERS), POWERS | PAIR_SIGNS), scales, biases);
+    }
+  };
 };
 
 // E2M1 (4 bits) or E4M3 (8 bits) codes. Groups of 32 have an E8M0 scale, groups of 16 an E4M3 one.
@@ -83,17 +123,49 @@ template <int BITS_, int GROUP_> struct Minifloat {
     }
   }
 
-  // Line the fields up with H's, then correct the exponent's bias by a product, which also serves subnormals.
-  template <class H, int FROM = 0> static DEVICE u32 widen(u32 both) {
-    constexpr int MANTISSA = BITS == 4 ? 1 : 3, BIAS = BITS == 4 ? 1 : 7, SHIFT = H::MANTISSA - MANTISSA;
-    constexpr u32 MAGNITUDE = twice((1 << (BITS - 1)) - 1);
+  static constexpr int MANTISSA = BITS == 4 ? 1 : 3, BIAS = BITS == 4 ? 1 : 7;
+  static constexpr u32 MAGNITUDE = twice((1 << (BITS - 1)) - 1);
+
+  // Line the fields up with H's. That leaves each value 2^(H::BIAS - BIAS) times too small, subnormals included.
+  template <class H, int FROM = 0> static DEVICE u32 line_up(u32 both) {
+    constexpr int SHIFT = H::MANTISSA - MANTISSA;
     u32 wide = and_or(both << SHIFT, MAGNITUDE << SHIFT, (both << (16 - BITS)) & PAIR_SIGNS);
     if constexpr (BITS == 4 && same<H, bf16>) {  // One product makes both shifts, as their results do not overlap.
       wide = (both & twice(15 << FROM)) * ((1 << SHIFT | 1 << 12) >> FROM) & (MAGNITUDE << SHIFT | PAIR_SIGNS);
     }
     if constexpr (BITS == 8) wide |= (((both & MAGNITUDE) + twice(1)) & twice(0x80)) * 0xff;  // 0x7f is NaN.
-    return pair_multiply<H>(wide, pair_of_power<H>(H::BIAS - BIAS));
+    return wide;
   }
+
+  // The same for two 4-bit codes in one byte. Each product moves both, one to each half.
+  template <class H> static DEVICE u32 line_up_byte(u32 byte) {
+    constexpr u32 SHIFT = H::MANTISSA - MANTISSA, TO_BOTH_HALVES = 1 + (1 << 12);
+    const u32 signs = byte * (TO_BOTH_HALVES << 12) & PAIR_SIGNS;
+    return and_or(byte * (TO_BOTH_HALVES << SHIFT), MAGNITUDE << SHIFT, signs);
+  }
+
+  template <class H, int FROM = 0> static DEVICE u32 widen(u32 both) {
+    return pair_multiply<H>(line_up<H, FROM>(both), pair_of_power<H>(H::BIAS - BIAS));
+  }
+
+  template <class H> struct Rounded {
+    static_assert(same<H, bf16> || GROUP == 16, "an E8M0 scale does not fit in f16");
+    static constexpr float GAIN = ROUNDED_GAIN<H>;
+    u32 scales;
+
+    Rounded() = default;
+    DEVICE Rounded(Scale scale, Scale) {
+      scales = GROUP == 16 ? Minifloat<8, 32>::widen<H>(twice(scale)) : twice(scale << H::MANTISSA);
+      if constexpr (same<H, bf16>) scales = pair_multiply<H>(scales, pair_of_power<H>(H::BIAS - BIAS - HEADROOM));
+    }
+
+    // Weights 2t and 2t + 1 of a unit.
+    DEVICE u32 pair(u64 unit, u32 t) const {
+      u32 codes = BITS == 4 ? line_up_byte<H>(__byte_perm(u32(unit), 0, 0x4440 + t)) : line_up<H>(spread_for_lane<BITS>(unit, t));
+      if constexpr (same<H, f16>) codes = pair_multiply<H>(codes, pair_of_power<H>(H::BIAS - BIAS));
+      return pair_multiply<H>(codes, scales);
+    }
+  };
 };
 
 // Unquantized half-precision weights, for the step compiler's products. They go to the tensor cores as they are.

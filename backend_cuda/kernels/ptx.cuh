@@ -161,6 +161,16 @@ template <int WORDS> DEVICE void cp_async_streaming(void* to, const void* from, 
 #undef STREAM
 }
 
+// The same for 4, 8 or 16 BYTES that several blocks may read. L2 fetches the 256 bytes around them. Needs sm_80.
+template <int BYTES> DEVICE void cp_async_prefetching(void* to, const void* from) {
+  const u32 address = static_cast<u32>(__cvta_generic_to_shared(to));
+  if constexpr (BYTES == 16) {
+    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(address), "l"(from));
+  } else {
+    asm volatile("cp.async.ca.shared.global.L2::256B [%0], [%1], %2;" ::"r"(address), "l"(from), "n"(BYTES));
+  }
+}
+
 // Close a batch of copies, and wait until at most PENDING of this thread's batches are unfinished.
 DEVICE void cp_async_commit() {
 #if __CUDA_ARCH__ >= 800

@@ -33,6 +33,17 @@ class Format:
         """The arguments that name this format to MLX."""
         return {"group_size": self.group_size, "bits": self.bits, "mode": self.mode}
 
+    def may_round_to(self, dtype: mx.Dtype) -> bool:
+        """Say whether ``dtype`` is a half-precision type with the range and precision for these weights.
+
+        Rounding each weight to it then costs as much as rounding a product's result.
+        """
+        if dtype not in (mx.float16, mx.bfloat16):
+            return False
+        if self.mode == "affine":
+            return dtype == self.scale_dtype
+        return dtype == mx.bfloat16 or self.mode == "nvfp4"
+
 
 DENSE = Format("dense", 64, 16, mx.uint8)
 """Half-precision weights that are not quantized, and so have no scales."""

@@ -58,6 +58,7 @@ inline void cp_async(Words4* to, const void* from, bool valid) { *to = valid ? l
 template <int N> void cp_async_streaming(void* to, const void* from, bool valid) {
   *static_cast<Vector<u32, N>*>(to) = valid ? load_once<N>(from) : Vector<u32, N>{};
 }
+template <int BYTES> void cp_async_prefetching(void* to, const void* from) { cp_async_streaming<BYTES / 4>(to, from, true); }
 inline void cp_async_commit() {}
 template <int> void cp_async_wait() {}
 inline void cp_async_wait_all() {}
@@ -82,14 +83,27 @@ template <class T> T* global_pointer(u64 address) { return reinterpret_cast<T*>(
 
 template <class H, int USED, int PANEL = 0, int ALL>
 void wgmma(float (&d)[ALL][4], const u32 (&a)[4], const Words4* b, bool add) {
+  const auto lanes = emulator::exchange(Words4{a[0], a[1], a[2], a[3]});
   const int g = emulator::thread() % 32 / 4, t = emulator::thread() % 4;
+  float rows[2][16];
+  for (int half = 0; half < 2; ++half) {
+    for (int k = 0; k < 16; ++k) rows[half][k] = half_of<H>(lanes(4 * g + k % 8 / 2).at[half + k / 8 * 2], k % 2);
+  }
   for (int j = 0; j < USED; ++j) {
-    const auto half = [&](int k) -> u32 {
-      const u64 address = reinterpret_cast<u64>(b + (PANEL ? j / 8 * PANEL + 8 * k + j % 8 : 8 * (8 * j + g) + k / 8));
-      return reinterpret_cast<const u16*>(address ^ (address >> 7 & 7) << 4)[PANEL ? g : k % 8];
-    };
-    if (!add) memset(d[j], 0, sizeof d[j]);
-    mma<H>(d[j], a, half(2 * t) | half(2 * t + 1) << 16, half(2 * t + 8) | half(2 * t + 9) << 16);
+    for (int odd = 0; odd < 2; ++odd) {
+      const int column = 2 * t + odd;
+      double upper = add ? d[j][odd] : 0, lower = add ? d[j][2 + odd] : 0;
+      for (int k = 0; k < 16; ++k) {
+        const int piece = PANEL ? j / 8 * PANEL + 8 * k + j % 8 : 8 * (8 * j + column) + k / 8;
+        const u64 address = reinterpret_cast<u64>(b + piece);
+        const u16* halves = reinterpret_cast<const u16*>(address ^ (address >> 7 & 7) << 4);
+        const double value = half_of<H>(halves[PANEL ? column : k % 8], 0);
+        upper += rows[0][k] * value;
+        lower += rows[1][k] * value;
+      }
+      d[j][odd] = upper;
+      d[j][2 + odd] = lower;
+    }
   }
 }
 inline void wgmma_fence() {}

@@ -1,0 +1,165 @@
+// gemm.cu's consumer warpgroups: they decode weights into registers, multiply them with x, and store the results.
+//
+// The weights are wgmma's A operand and the tokens its N, so few tokens cost little. A step is 32 of K, and each is
+// decoded while the tensor cores work on the one before.
+#include "gemm/gemm_shared.cuh"
+
+using Decoder = Format::Rounded<H>;
+using Accumulators = float[WGMMA_TILES][TOKENS / 8][4];
+
+// The same value in every lane. Knowing that, the compiler keeps wgmma's descriptors in uniform registers.
+DEVICE u32 uniform(u32 value) { return __shfl_sync(ALL_LANES, value, 0); }
+
+DEVICE u32 own_quad() { return (threadIdx.x - PRODUCERS) / 4; }
+
+// One thread's weights for a step, on their way from shared memory to wgmma.
+struct StepWeights {
+  static constexpr u32 GROUPS = math::max(32 / Format::GROUP, 1);
+  static constexpr u32 LOAD_WORDS = Format::BITS % 4 == 0 ? 4 : Format::BITS % 2 == 0 ? 2 : 1;
+
+  u32 words[THREAD_ROWS][Format::BITS];
+  Scale scales[THREAD_ROWS][GROUPS][SCALE_PLANES];
+  Decoder decoders[THREAD_ROWS][GROUPS];
+
+  static DEVICE bool starts_group(u32 step) { return 32 * step % Format::GROUP == 0; }
+
+  // `first_group` is the stage's first in the window, and `first_row` the thread's first in the stack.
+  DEVICE void load(const Stage& stage, const Window& window, u32 first_group, u32 first_row, u32 step) {
+    UNROLL for (u32 r = 0; r < THREAD_ROWS; ++r) {
+      UNROLL for (u32 i = 0; i < Format::BITS; i += LOAD_WORDS) {
+        const u32 word = step * Format::BITS + i;
+        const Words4& piece = stage.codes[r][own_quad()][swizzled_piece(word / 4, own_quad())];
+        const auto loaded = *reinterpret_cast<const Vector<u32, LOAD_WORDS>*>(&piece.at[word % 4]);
+        UNROLL for (u32 j = 0; j < LOAD_WORDS; ++j) words[r][i + j] = loaded.at[j];
+      }
+      if (!starts_group(step)) continue;
+      UNROLL for (u32 plane = 0; plane < SCALE_PLANES; ++plane) {
+        const u8* bytes = window.bytes[plane][r][own_quad()] + window_offset(first_row + r % THREAD_COLUMNS);
+        const Scale* row = reinterpret_cast<const Scale*>(bytes) + first_group;
+        UNROLL for (u32 i = 0; i < GROUPS; ++i) scales[r][i][plane] = row[32 * step / Format::GROUP + i];
+      }
+    }
+  }
+
+  // Make the A operands of the step's two halves.
+  DEVICE void decode(u32 step, u32 (&a)[2][WGMMA_TILES][4]) {
+    UNROLL for (u32 r = 0; r < THREAD_ROWS; ++r) {
+      UNROLL for (u32 i = 0; i < GROUPS; ++i) {
+        if (starts_group(step)) decoders[r][i] = Decoder(scales[r][i][0], scales[r][i][SCALE_PLANES - 1]);
+      }
+      UNROLL for (u32 unit = 0; unit < 4; ++unit) {
+        const u64 codes = read_unit<Format::BITS>(words[r], unit);
+        a[unit / 2][r / 2][unit % 2 * 2 + r % 2] = decoders[r][unit * GROUPS / 4].pair(codes, threadIdx.x % 4);
+      }
+    }
+  }
+};
+
+struct Consumer {
+  Shared& shared;
+  Cursors at;
+
+  DEVICE explicit Consumer(Shared& shared) : shared(shared) {}
+
+  // `finish(first, second, column, expert)` turns sums into a result.
+  template <class Finish> DEVICE void run(OUT* out, u32 out_width, Finish finish) {
+    _Pragma("unroll 1") for (;; at.assignment.advance()) {
+      at.assignment.wait_until_full(shared.assignment_ring);
+      const Assignment& assignment = shared.assignments[at.assignment.slot];
+      const u32 tokens = uniform(assignment.tile.tokens);
+      if (!tokens) return;
+      Accumulators sums;
+      multiply_fewest<TOKENS>(assignment.tile, tokens, sums);
+      store(assignment, tokens, sums, out, out_width, finish);
+      shared.assignment_ring.release(at.assignment.slot);
+    }
+  }
+
+  // Use the narrowest wgmma that holds the tile's tokens.
+  template <u32 WIDTH> DEVICE void multiply_fewest(const OutputTile& tile, u32 tokens, Accumulators& sums) {
+    if constexpr (WIDTH > TOKEN_STEP) {
+      if (tokens <= WIDTH - TOKEN_STEP) return multiply_fewest<WIDTH - TOKEN_STEP>(tile, tokens, sums);
+    }
+    multiply<WIDTH>(tile, sums);
+  }
+
+  template <u32 WIDTH> DEVICE void multiply(const OutputTile& tile, Accumulators& sums) {
+    const u32 first_stage = uniform(tile.first_stage), end_stage = uniform(tile.end_stage);
+    const u32 first_row = tile.weight_row + own_quad() * THREAD_COLUMNS;
+    u32 previous_slot = 0;
+    _Pragma("unroll 1") for (u32 k_stage = first_stage; k_stage < end_stage; ++k_stage) {
+      at.stage.wait_until_full(shared.stage_ring);
+      if (FENCE) fence_proxy_async();
+      const Stage& stage = shared.stages[at.stage.slot];
+      const Window& window = shared.windows[at.window.slot];
+      const u32 first_group = k_stage % WINDOW_STAGES * DEPTH / Format::GROUP;
+      StepWeights weights;
+      weights.load(stage, window, first_group, first_row, 0);
+      UNROLL for (u32 step = 0; step < DEPTH / 32; ++step) {
+        if (step > 0 && 32 * step == K % DEPTH && k_stage == K_STAGES - 1) break;
+        u32 a[2][WGMMA_TILES][4];
+        weights.decode(step, a);
+        if (step + 1 < DEPTH / 32) weights.load(stage, window, first_group, first_row, step + 1);
+        wgmma_fence();
+        UNROLL for (u32 half = 0; half < 2; ++half) {
+          const Words4* b = &stage.x[step / 2][0][step % 2 * 4 + 2 * half];
+          const bool add = step > 0 || half > 0 || k_stage > first_stage;
+          UNROLL for (u32 i = 0; i < WGMMA_TILES; ++i) wgmma<H, WIDTH / 8>(sums[i], a[half][i], b, add);
+        }
+        wgmma_commit_and_wait<1>();
+        if (step == 0 && k_stage > first_stage) shared.stage_ring.release(previous_slot);
+      }
+      if ((k_stage + 1) % WINDOW_STAGES == 0 || k_stage + 1 == end_stage) {
+        shared.window_ring.release(at.window.slot);
+        at.window.advance();
+      }
+      previous_slot = at.stage.slot;
+      at.stage.advance();
+    }
+    wgmma_commit_and_wait<0>();
+    UNROLL for (u32 i = 0; i < WGMMA_TILES; ++i) wgmma_pin<WIDTH / 8>(sums[i]);
+    shared.stage_ring.release(previous_slot);
+  }
+
+  // Of each eight tokens, lane t of a quad holds the sums of 2t and 2t + 1.
+  template <class Finish>
+  static DEVICE void store(const Assignment& assignment, u32 tokens, const Accumulators& sums, OUT* out, u32 out_width,
+                           Finish finish) {
+    const OutputTile tile = assignment.tile;
+    const u32 first_column = own_quad() * THREAD_COLUMNS;
+    if (first_column >= tile.columns) return;
+    const u32 columns = WHOLE ? THREAD_COLUMNS : math::min(tile.columns - first_column, THREAD_COLUMNS);
+    const u32 out_column = tile.out_column + first_column;
+    UNROLL for (u32 run = 0; run < TOKENS / 8; ++run) {
+      if (8 * run % TOKEN_STEP == 0 && 8 * run >= tokens) break;
+      const u32 first_token = 8 * run + threadIdx.x % 4 * 2;
+      const auto out_rows = *reinterpret_cast<const Vector<u32, 2>*>(&assignment.out_rows[first_token]);
+      UNROLL for (u32 odd = 0; odd < 2; ++odd) {
+        const auto sum = [&](u32 r) { return sums[r / 2][run][r % 2 * 2 + odd] * Decoder::GAIN; };
+        float values[THREAD_COLUMNS];
+        UNROLL for (u32 c = 0; c < THREAD_COLUMNS; ++c) {
+          const u32 column = out_column + math::min(c, columns - 1);
+          values[c] = finish(sum(c), sum(THREAD_ROWS - THREAD_COLUMNS + c), column, tile.expert);
+        }
+        OUT* to = out + out_column + u64(out_rows.at[odd]) * out_width;
+        store_columns(to, values, columns, first_token + odd < tokens);
+      }
+    }
+  }
+
+  static DEVICE void store_columns(OUT* to, const float (&values)[THREAD_COLUMNS], u32 columns, bool wanted) {
+    if constexpr (WHOLE && sizeof(OUT) == 2 && THREAD_COLUMNS > 1) {
+      Vector<u32, THREAD_COLUMNS / 2> pairs;
+      UNROLL for (u32 i = 0; i < THREAD_COLUMNS / 2; ++i) pairs.at[i] = round_pair<H>(values[2 * i], values[2 * i + 1]);
+      if (wanted) *reinterpret_cast<decltype(pairs)*>(to) = pairs;
+    } else if constexpr (WHOLE) {
+      Vector<OUT, THREAD_COLUMNS> all;
+      UNROLL for (u32 c = 0; c < THREAD_COLUMNS; ++c) all.at[c] = values[c];
+      if (wanted) *reinterpret_cast<decltype(all)*>(to) = all;
+    } else {
+      UNROLL for (u32 c = 0; c < THREAD_COLUMNS; ++c) {
+        if (wanted && c < columns) to[c] = values[c];
+      }
+    }
+  }
+};

@@ -1,0 +1,49 @@
+"""Group a product's rows by expert, so that a tile's rows share one matrix."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import mlx.core as mx
+
+from backend_cuda.runtime.device import Stream
+from backend_cuda.runtime.launch import Kernel, ceil_div, kernel
+from backend_cuda.runtime.probe import Gpu
+from backend_cuda.tuning import gemm as tuning
+
+_GROUP_WORDS = 4  # The size of RowGroup.
+_BYTES_PER_EXPERT = 16  # A Tally, and the number of the expert's first group.
+
+
+@dataclass(frozen=True)
+class Routing:
+    """Makes groups of at most ``limit`` rows. All but an expert's last hold a multiple of ``step``."""
+
+    experts: int
+    max_rows: int
+    per_token: int
+    limit: int
+    step: int
+    gpu: Gpu
+
+    @property
+    def max_groups(self) -> int:
+        """The groups in the table. The last is always empty."""
+        return self.max_rows // self.limit + min(self.experts, self.max_rows) + 1
+
+    @cached_property
+    def kernel(self) -> Kernel:
+        return kernel("gemm/group_rows", self.gpu, THREADS=tuning.ROUTING_THREADS)
+
+    def __call__(self, routes: mx.array, integers: mx.array | None, stream: Stream = None) -> list[mx.array]:
+        """Return the tables for the first ``integers[0]`` tokens, or for all rows if ``integers`` is ``None``."""
+        per_token = 0 if integers is None else self.per_token
+        return self.kernel(
+            [routes, routes if integers is None else integers],
+            [(self.max_groups * (_GROUP_WORDS + self.limit),)],
+            [mx.uint32],
+            [per_token, self.max_rows, self.experts, self.max_groups, self.limit, self.step],
+            blocks=(ceil_div(self.max_rows, tuning.ROUTING_THREADS),),
+            threads=tuning.ROUTING_THREADS,
+            shared=_BYTES_PER_EXPERT * self.experts,
+            stream=stream,
+        )

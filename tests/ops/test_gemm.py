@@ -1,0 +1,87 @@
+"""The Hopper GEMM against float64, with each kind of tile."""
+
+from dataclasses import replace
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from oracle import DTYPES, FORMATS, assert_accurate, exact, normal, rounded, weights
+
+from backend_cuda.ops.formats import Format
+from backend_cuda.ops.gemm import Epilogue, Gemm, Tiling
+from backend_cuda.runtime import device
+
+SWIGLU_WITH_BIAS = Epilogue(
+    ("const float* __restrict__ bias",), "return first * sigmoid(first) * (second + bias[expert * 1024 + column]);"
+)
+
+
+@pytest.fixture
+def hopper(kernels):
+    if not device.target().hopper:
+        pytest.skip("the GEMM needs Hopper")
+    return device.target()
+
+
+def describe(name, dtype, k, widths, **options):
+    mode, group, bits = FORMATS[name]
+    return Gemm(Format(mode, group, bits, dtype if mode == "affine" else mx.uint8), dtype, k, widths, **options)
+
+
+def check(gpu, name, gemm, tokens, max_tokens, tiling=None, routes=None):
+    """Rows past the count hold NaN, and routes past it are out of range."""
+    assert gemm.supports(gpu)
+    bound = gemm.bind(max_tokens, gpu)
+    bound = replace(bound, tiling=tiling or bound.tiling)
+    rng, rows, stack = np.random.default_rng(0), tokens * gemm.per_token, max(gemm.experts, 1)
+    matrices = [weights((stack, width, gemm.k), name, gemm.dtype, seed) for seed, width in enumerate(gemm.widths)]
+    values = exact(normal((bound.max_rows // gemm.x_repeats, gemm.k), gemm.dtype))
+    values[rows // gemm.x_repeats :] = np.nan
+    routes = rng.integers(0, stack, rows) if routes is None else routes
+    integers, bias = mx.array([tokens], mx.int32), rng.normal(size=(stack, 1024)).astype(np.float32)
+
+    padded = np.concatenate([routes, np.full(bound.max_rows - rows, -7)]).astype(np.int32)
+    tables = bound.routing(mx.array(padded), integers) if gemm.experts else ()
+    packed = [array for matrix in matrices for array in matrix.packed]
+    out = bound(rounded(values, gemm.dtype), packed, integers, tables, [mx.array(bias)] if gemm.epilogue else [])
+
+    x, routes = values.repeat(gemm.x_repeats, 0)[:rows], np.minimum(routes, stack - 1)
+    products = [np.empty((rows, width)) for width in gemm.widths]
+    for product, matrix in zip(products, matrices, strict=True):
+        for expert in np.unique(routes):
+            product[routes == expert] = x[routes == expert] @ exact(rounded(matrix.dense[expert], gemm.dtype)).T
+    expected = np.concatenate(products, -1)
+    if gemm.epilogue:
+        first, second = products
+        expected = first / (1 + np.exp(-first)) * (second + bias[routes, : gemm.out_width])
+    if bound.splits > 1:
+        assert out.shape == (bound.splits, bound.max_rows, gemm.out_width)
+        out = rounded(exact(out)[:, :rows].sum(0), mx.float32)
+    assert_accurate(out[:rows], expected, mx.float32 if bound.splits > 1 else gemm.dtype)
+
+
+def test_matrices_side_by_side(hopper):
+    gemm = describe("4bit-g64", mx.bfloat16, 704, (260, 32, 4, 64))
+    check(hopper, "4bit-g64", gemm, 70, 128, Tiling(64, 256))
+
+
+def test_split_k_with_odd_widths(hopper):
+    gemm = describe("8bit-g32", mx.float16, 640, (130, 1), may_split=True)
+    check(hopper, "8bit-g32", gemm, 9, 16, Tiling(16, 128, splits=3))
+
+
+def test_experts_with_an_epilogue(hopper):
+    gemm = describe("mxfp4", mx.bfloat16, 576, (132, 132), experts=5, per_token=2, x_repeats=2)
+    routes = np.random.default_rng(0).permutation(np.repeat([0, 2, 3, 9], [135, 1, 100, 4]))
+    check(hopper, "mxfp4", replace(gemm, epilogue=SWIGLU_WITH_BIAS), 120, 128, Tiling(128, 256), routes)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["f16", "bf16"])
+@pytest.mark.parametrize("name", FORMATS)
+def test_every_format(hopper, name, dtype):
+    gemm = describe(name, DTYPES[dtype], 1152, (520,), experts=3)
+    if not gemm.format.may_round_to(gemm.dtype):
+        assert not gemm.supports(hopper)
+        return
+    check(hopper, name, gemm, 333, 512)
