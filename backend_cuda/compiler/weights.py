@@ -38,7 +38,8 @@ def unview(arrays: Sequence[Any]) -> None:
 
 def lazy_bytes(arrays: Sequence[Any]) -> int:
     """Return the size of the weights that have yet to be loaded. Experts that stream never are."""
-    return sum(x.nbytes for x in arrays if isinstance(x, mx.array) and not (is_computed(x) or streamed.any_streams(x)))
+    lazy = (x for x in arrays if isinstance(x, mx.array) and not is_computed(x))
+    return sum(x.nbytes for x in lazy if not streaming.source.is_streamed(x))
 
 
 def can_load(arrays: Sequence[Any]) -> bool:

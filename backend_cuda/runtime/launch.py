@@ -48,7 +48,7 @@ fixed_shapes = _FixedShapes()
 
 
 class _CompiledNodes:
-    """The launches that ``Kernel.bound`` has passed through ``mx.compile``.
+    """The launches that have been passed through ``mx.compile``.
 
     They belong to the process, not to their kernels, since they must never be freed: other threads would keep a dead
     function's trace, and use it for the next one at that address.
@@ -138,9 +138,7 @@ class Kernel:
 
 def replayed(key: Hashable, launches: Launch) -> Launch:
     """Return the function under ``mx.compile``, once for each ``key``. It is kept for good, so it may hold no array."""
-    if key not in _kept and len(_kept) < MAX_KEPT:
-        _kept.setdefault(key, stock.compile(launches))
-    return _kept.get(key, launches)
+    return _compiled_nodes.get(key, launches)
 
 
 def compile_all(kernels: Sequence[Kernel]) -> None:
