@@ -11,7 +11,7 @@ import numpy as np
 from mlx.utils import tree_flatten
 from mlx_lm.models.cache import make_prompt_cache
 
-from backend_cuda.kv.proxies import trace_step
+from backend_cuda.kv.trace_step import sized, trace_step
 from backend_cuda.kv.sessions import Session
 
 VOCABULARY, WINDOW, LAYERS = 128, 8, 2
@@ -222,9 +222,9 @@ def traced_step(model, cache, step_tokens):
     """Return a decode step's graph, arrays and integers. The outputs are the caches' new arrays, then the logits."""
     session = Session(cache, step_tokens.shape[1], rounded=True)
     step_tokens = session.padded(step_tokens)
-    outputs = trace_step(lambda stand_ins, arrays: [model(arrays[0], cache=stand_ins)], session, [step_tokens])
+    outputs = trace_step(lambda proxies, arrays: [model(arrays[0], cache=proxies)], session, [step_tokens])
     session.prepare()
     arrays, integers = [*session.arrays, step_tokens], session.integers()
     session.end()
     mx.eval(arrays)
-    return outputs, arrays, integers
+    return sized(outputs, session.capacities), arrays, integers

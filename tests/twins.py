@@ -11,7 +11,7 @@ import tiny_models
 from oracle import exact
 
 import backend_cuda
-from backend_cuda.engine import dispatch
+from backend_cuda.engine.call import SWITCH
 
 
 class Twins:
@@ -26,17 +26,17 @@ class Twins:
     @staticmethod
     @contextmanager
     def op_by_op():
-        with mock.patch.dict(os.environ, {dispatch.SWITCH: "0"}):
+        with mock.patch.dict(os.environ, {SWITCH: "0"}):
             yield
 
     @staticmethod
-    def counted(name):
-        return backend_cuda.stats().get("step", {}).get(name, 0)
+    def counted(name, section="step"):
+        return backend_cuda.stats().get(section, {}).get(name, 0)
 
     @staticmethod
-    def reasons():
-        names = backend_cuda.stats().get("step", {})
-        return [name for name in names if name.startswith("declined") and dispatch.SWITCH not in name]
+    def reasons(section="step"):
+        names = backend_cuda.stats().get(section, {})
+        return [name for name in names if name.startswith("declined") and SWITCH not in name]
 
     def fork(self):
         twins = copy.copy(self)
@@ -47,6 +47,13 @@ class Twins:
         """Call ``change`` with each layer of both caches."""
         for layer in (*self.cache, *self.plain):
             change(layer)
+
+    def prompts(self, *lengths):
+        """Feed both prompts of these lengths, compare the logits, and return how many were replayed."""
+        before = self.counted("replays", "prompt")
+        for length in lengths:
+            self.decode(1, length)
+        return self.counted("replays", "prompt") - before
 
     def decode(self, steps, length=1):
         """Feed both the same tokens, compare the logits, and return how many steps were replayed."""

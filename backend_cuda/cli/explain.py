@@ -29,7 +29,7 @@ def explain(model: Any, context: int) -> Iterator[str]:
     from backend_cuda.cli.timing import prompt
     from backend_cuda.compiler import megakernel
     from backend_cuda.compiler.ir.graph import Unsupported
-    from backend_cuda.kv.proxies import trace_step
+    from backend_cuda.kv.trace_step import sized, trace_step
     from backend_cuda.kv.sessions import Session
     from backend_cuda.runtime import device
 
@@ -40,7 +40,7 @@ def explain(model: Any, context: int) -> Iterator[str]:
     try:
         session = Session(cache)
         outputs = trace_step(lambda caches, arrays: [model(arrays[0], cache=caches)], session, [tokens])
-        runner = megakernel.build(outputs, gpu)
+        runner = megakernel.build(sized(outputs, session.capacities), gpu)
     except Unsupported as reason:
         yield f"Nothing is fused, and the step runs op by op on the GPU, because of {reason}."
         return

@@ -44,8 +44,7 @@ def lazy_bytes(arrays: Sequence[Any]) -> int:
 
 def can_load(arrays: Sequence[Any]) -> bool:
     """Say whether the lazy ones fit in memory. A program that only looks at shapes may build a model that does not."""
-    lazy = (x for x in arrays if isinstance(x, mx.array) and not is_computed(x) and not streaming.source.is_streamed(x))
-    if not (needed := sum(x.nbytes for x in lazy)):
+    if not (needed := lazy_bytes(arrays)):
         return True
     free = memory.free_on_gpu() if device.target() else psutil.virtual_memory().available
     return bool(needed <= _LOADABLE * (free + mx.get_cache_memory()))

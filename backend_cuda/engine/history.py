@@ -9,6 +9,7 @@ from typing import Any
 from backend_cuda.compiler.ir.graph import MAX_TOKENS
 from backend_cuda.engine.guard.snapshot import Guard
 
+WARMING_UP = "warm-up"
 WARM_UP = 2
 """Calls that run op by op before a kind of call that may not recur is compiled."""
 FIRST_KINDS = 4
@@ -30,9 +31,10 @@ class History:
         self.recurring: set[Any] = set()
         self.probation: Guard | None = None
         """After a change, what must stay the same until the wait is over."""
-        self.excuse = "warm-up"
-        self._sightings: dict[Any, tuple[int, int]] = {}
-        self._patience = self._resumes = 0
+        self.reason = WARMING_UP
+        """Why the sequence waits."""
+        self._hits: dict[Any, tuple[int, int]] = {}
+        self._backoff = self._resumes = 0
 
     def continues_at(self, position: int | None) -> bool:
         """Say whether a call goes on from the last. Speculative decoding trims a few tokens, and still does."""
@@ -46,18 +48,18 @@ class History:
 
     def back_off(self) -> None:
         """Wait after a change, twice as long as before unless the last program paid off."""
-        is_soon = self._patience and self.calls - self._resumes < _PAID_OFF
-        self._patience = min(2 * self._patience, _LONGEST_WAIT) if is_soon else WARM_UP
-        self._resumes = self.calls + self._patience
+        is_soon = self._backoff and self.calls - self._resumes < _PAID_OFF
+        self._backoff = min(2 * self._backoff, _LONGEST_WAIT) if is_soon else WARM_UP
+        self._resumes = self.calls + self._backoff
 
     def recurs(self, kind: Any) -> bool:
         """Count a call, and say whether its kind has had its warm-up."""
         if kind not in self.recurring:
-            seen, last = self._sightings.pop(kind, (0, 0))
+            seen, last = self._hits.pop(kind, (0, 0))
             seen = seen + 1 if self.calls - last <= _GAP else 1
-            self._sightings[kind] = seen, self.calls
-            if len(self._sightings) > _GAP:
-                self._sightings.pop(next(iter(self._sightings)))
+            self._hits[kind] = seen, self.calls
+            if len(self._hits) > _GAP:
+                self._hits.pop(next(iter(self._hits)))
             if seen > WARM_UP:
                 self.recurring.add(kind)
         return kind in self.recurring

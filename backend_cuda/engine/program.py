@@ -1,78 +1,67 @@
-"""One kind of call: traced and built."""
+"""A decode step, traced and built."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import mlx.core as mx
 
-from backend_cuda.compiler.ir import reference
-from backend_cuda.compiler.ir.graph import Node, Op, Runner, Unsupported
-from backend_cuda.engine.guard.observer import Observer
-from backend_cuda.engine.trees import Tree, flatten, unflatten
-from backend_cuda.kv import sessions
-from backend_cuda.kv.proxies import trace_step
+from backend_cuda.compiler import launches
+from backend_cuda.compiler.frontend import kv_axis
+from backend_cuda.compiler.ir.graph import Op, Runner, Unsupported
+from backend_cuda.engine.trees import FlatFunction, unflatten
+from backend_cuda.kv.sessions import Session
+from backend_cuda.kv.trace_step import sized, trace_step
+from backend_cuda.runtime.counters import count
 from backend_cuda.runtime.probe import Gpu
 
+NOMINAL_CAPACITY = 1 << 20
+"""The rows that a kernel is generated for, if it takes its buffers' real capacity as data."""
 
-class Program:
-    """``function`` takes the arguments that ``tree`` describes, and ``observer`` has watched its real call."""
 
-    def __init__(
-        self,
-        function: Callable[..., Any],
-        observer: Observer,
-        tree: Tree,
-        session: sessions.Session,
-        arrays: list[mx.array],
-        gpu: Gpu | None,
-    ) -> None:
-        outputs, results, self.tree = _trace(function, observer, tree, session, arrays)
+class StepProgram:
+    """One trace serves every length of context.
+
+    So does one kernel, unless the step computes along its caches outside attention, as latent attention does. The
+    buffers' capacity then sizes its phases, and it is generated again at each doubling.
+    """
+
+    def __init__(self, function: FlatFunction, session: Session, arrays: list[mx.array], gpu: Gpu | None) -> None:
+        outputs = function.without_arguments(trace_step(function, session, arrays), session.slots(len(arrays)))
+        self.tree, self._gpu = function.result_tree, gpu
         self.outputs = list(dict.fromkeys(node for node in outputs if node.op != Op.INPUT))
-        """What the runner computes: each node once, and no input."""
-        self.runner = _build(self.outputs, gpu)
-        places = {node: i for i, node in enumerate(self.outputs)}
-        picks = [places[node] if node in places else len(places) + node.attrs["slot"] for node in outputs]
-        self._state, self._results = picks[: len(picks) - results], picks[len(picks) - results :]
+        """What a runner computes: each node once, and no input."""
+        numbers = {node: i for i, node in enumerate(self.outputs)}
+        picks = [numbers[node] if node in numbers else len(numbers) + node.attrs["slot"] for node in outputs]
+        first_result = len(picks) - function.result_count
+        if any(node.op == Op.CACHE_WRITE for node in outputs[first_result:]):
+            raise Unsupported("a result as long as a cache")
+        self._state, self._results = picks[:first_result], picks[first_result:]
         self._fresh = [i for i, node in enumerate(self.outputs) if node.op != Op.CACHE_WRITE]
+        self._takes_any_capacity = gpu is not None and kv_axis.only_attention_reduces(self.outputs)
+        self._runners: dict[tuple[int, ...], Runner | str] = {}
+        self.runner(session)
 
-    def run(self, session: sessions.Session, arrays: list[mx.array], cache: Any) -> Any:
+    def runner(self, session: Session) -> Runner:
+        """Return what runs the graph on the session's buffers. Raises ``Unsupported`` if it cannot be built."""
+        capacities = session.capacities
+        if self._takes_any_capacity and max(capacities, default=0) <= NOMINAL_CAPACITY:
+            capacities = tuple(range(NOMINAL_CAPACITY, NOMINAL_CAPACITY + len(capacities)))
+        if capacities not in self._runners:
+            if self._runners and self._gpu:
+                count("step", "rebuilds")
+            try:
+                self._runners[capacities] = launches.build(sized(self.outputs, capacities), self._gpu)
+            except Unsupported as reason:
+                self._runners[capacities] = str(reason)
+        runner = self._runners[capacities]
+        if isinstance(runner, str):
+            raise Unsupported(runner)
+        return runner
+
+    def run(self, session: Session, arrays: list[mx.array], cache: Any) -> Any:
+        runner = self.runner(session)
         session.prepare()
         inputs = session.arrays + arrays
-        pick = (self.runner(inputs, session.integers()) + inputs).__getitem__
+        pick = (runner(inputs, session.integers()) + inputs).__getitem__
         session.advance(list(map(pick, self._state)), list(map(pick, self._fresh)))
         results = (session.unpadded(pick(i).__copy__()) for i in self._results)  # The caller may change them in place.
         return unflatten(self.tree, results, cache)
-
-
-def _build(outputs: list[Node], gpu: Gpu | None) -> Runner:
-    if gpu is None:
-        return reference.build(outputs)
-    from backend_cuda.compiler import megakernel
-
-    return megakernel.build(outputs, gpu)
-
-
-def _trace(
-    function: Callable[..., Any], observer: Observer, tree: Tree, session: sessions.Session, arrays: list[mx.array]
-) -> tuple[list[Node], int, Tree]:
-    """Return the graph, how many of its outputs are results, and the tree that those form."""
-    results: list[mx.array] = []
-    trees = []
-
-    def flat(stand_ins: list[Any], inputs: list[mx.array]) -> list[mx.array]:
-        layers = list(map(id, stand_ins))
-        args, kwargs = unflatten(tree, iter(inputs), stand_ins)
-        trees.append(flatten(observer.traced_call(partial(function, *args, **kwargs)), results, []))
-        after: list[mx.array] = []
-        if flatten((args, kwargs), after, []) != tree or list(map(id, stand_ins)) != layers:
-            raise Unsupported("the step changes its arguments")
-        return results + after
-
-    outputs = trace_step(flat, session, arrays)
-    outputs, after = outputs[: len(outputs) - len(arrays)], outputs[len(outputs) - len(arrays) :]
-    if [node.attrs["slot"] if node.op == Op.INPUT else -1 for node in after] != session.slots(len(arrays)):
-        raise Unsupported("the step changes its arguments")
-    if any(node.op == Op.CACHE_WRITE for node in outputs[len(outputs) - len(results) :]):
-        raise Unsupported("a result as long as a cache")
-    return outputs, len(results), trees[0]

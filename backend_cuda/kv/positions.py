@@ -1,4 +1,4 @@
-"""Where mlx-lm's KV caches stand, and the buffers of fixed capacity that steps keep them in."""
+"""Where mlx-lm's KV caches stand, and the buffers of fixed capacity that programs keep them in."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +11,9 @@ from backend_cuda.compiler.ir.graph import Unsupported
 from backend_cuda.ops.numbers import on_device
 
 SMALLEST_CAPACITY = 1024
-"""Capacities are this times a power of two."""
+"""A decode step's capacities are this times a power of two."""
+
+UNEXPECTED = "a cache in an unexpected state"
 
 Fields = dict[str, Any]
 """A cache's attributes, by name."""
@@ -20,7 +22,6 @@ Fields = dict[str, Any]
 class KVGroup(NamedTuple):
     """What a program must know of KV caches that move together."""
 
-    capacity: int
     window: int | None
     keep: int
     batch: int | None
@@ -33,7 +34,8 @@ class KVGroup(NamedTuple):
 class KVPosition:
     """Where KV caches stand: the tokens they have seen, padding included, and the row after the newest."""
 
-    track: KVGroup
+    group: KVGroup
+    capacity: int
     offset: int
     index: int
     shifts: tuple[int, ...] = ()
@@ -43,33 +45,45 @@ class KVPosition:
 
     @property
     def used(self) -> int:
-        return min(self.offset, self.track.capacity)
+        return min(self.offset, self.capacity)
 
     @property
-    def position(self) -> int:
-        return self.track.keep if self.index == self.track.window else self.index
+    def next_row(self) -> int:
+        return self.group.keep if self.index == self.group.window else self.index
+
+    def spans(self, buffer: mx.array) -> list[slice]:
+        """Return the rows of a cache's own buffer that are in use. A prompt leaves more than a window holds."""
+        if self.used < self.capacity:
+            return [slice(self.used)]
+        keep = self.group.keep
+        return [slice(keep), slice(buffer.shape[2] - self.capacity + keep, None)]
 
     def integers(self) -> tuple[int, ...]:
-        """Return the next step's offset, position and length, and the sequences that exist."""
-        length = min(self.offset + self.track.tokens, self.track.capacity)
-        return self.offset, self.position, length, len(self.shifts)
+        """Return the next step's offset, first new row and length, and the sequences that exist."""
+        length = min(self.offset + self.group.tokens, self.capacity)
+        return self.offset, self.next_row, length, len(self.shifts)
 
     def advance(self) -> bool:
         """Count a step, and say whether the buffers have room for another."""
-        capacity, window, _, _, tokens = self.track
-        self.offset, self.index = self.offset + tokens, self.position + tokens
-        return self.offset + tokens <= capacity or (capacity == window and tokens == 1)
+        window, _, _, tokens = self.group
+        self.index = self.next_row + tokens
+        self.offset += tokens
+        return self.offset + tokens <= self.capacity or (self.capacity == window and tokens == 1)
 
     def write(self, fields: Fields) -> None:
-        if self.track.window or self.track.batch:
+        self.write_counters(fields, self.used, rotated=self.offset > self.index)
+
+    def write_counters(self, fields: Fields, rows: int, rotated: bool) -> None:
+        """``rows`` of the cache's buffers are in use."""
+        if self.group.window or self.group.batch:
             fields["_idx"] = self.index
-        if not self.track.batch:
+        if not self.group.batch:
             fields["offset"] = self.offset
             return
         fields["offset"] = mx.array([self.offset + shift for shift in self.shifts])
-        fields["left_padding"] = mx.array([first - self.offset + self.used for first in self.firsts])
-        if self.track.window:
-            fields["_offset"], fields["rotated"] = self.offset, self.offset > self.index
+        fields["left_padding"] = mx.array([first - self.offset + rows for first in self.firsts])
+        if self.group.window:
+            fields["_offset"], fields["rotated"] = self.offset, rotated
 
 
 def rounded_up(batch: int) -> int:
@@ -92,7 +106,7 @@ def set_buffers(fields: Fields, buffers: Sequence[mx.array]) -> None:
 
 def read_vectors(caches: Sequence[Any]) -> dict[int, tuple[int, ...]]:
     """Return the values of the caches' offsets and paddings by the arrays' ids, waiting for the device once."""
-    found = (fields_of(cache).get(name) for cache in caches for name in ("offset", "left_padding"))
+    found = (fields.get(name) for fields in map(fields_of, caches) for name in ("offset", "left_padding"))
     arrays = [each for each in found if isinstance(each, mx.array)]
     if any(each.ndim != 1 for each in arrays):
         raise Unsupported("a cache whose offset is not a number or a vector")
@@ -100,48 +114,68 @@ def read_vectors(caches: Sequence[Any]) -> dict[int, tuple[int, ...]]:
     return {id(each): tuple(islice(values, each.size)) for each in arrays}
 
 
+def is_batched(fields: Fields) -> bool:
+    return "left_padding" in fields
+
+
+def read_counters(fields: Fields) -> tuple[int, int]:
+    """Return the tokens that a KV cache has seen, padding included, and the row after the newest."""
+    if fields.get("_lengths") is not None or fields.get("_right_padding") is not None:
+        raise Unsupported("a cache that is padded on the right")
+    offset = fields.get("_offset", fields["_idx"]) if is_batched(fields) else fields["offset"]
+    if type(offset) is not int:
+        raise Unsupported(UNEXPECTED)
+    return offset, fields.get("_idx", offset)
+
+
+def read_padding(
+    fields: Fields, vectors: dict[int, tuple[int, ...]], offset: int, rows: int
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Return the shifts and firsts of a cache that has ``rows`` in use."""
+    if not is_batched(fields):
+        return (), ()
+    shifts = tuple(each - offset for each in vectors[id(fields["offset"])])
+    firsts = tuple(each + offset - rows for each in vectors[id(fields["left_padding"])])
+    return shifts, firsts
+
+
 def read_position(
     cache: Any, vectors: dict[int, tuple[int, ...]], tokens: int, rounded: bool, owned: bool
 ) -> KVPosition:
     """A buffer that is ``owned`` keeps its capacity after a trim. A ``rounded`` batch grows to a power of two."""
-    fields, batched = fields_of(cache), type(cache).__name__.startswith("Batch")
+    fields = fields_of(cache)
     if fields["keys"] is None:
         raise Unsupported("an empty cache")
-    if fields.get("_lengths") is not None or fields.get("_right_padding") is not None:
-        raise Unsupported("a cache that is padded on the right")
-    offset = fields.get("_offset", fields["_idx"]) if batched else fields["offset"]
-    index: Any  # Checked below.
-    window, keep, index = fields.get("max_size"), fields.get("keep", 0), fields.get("_idx", offset)
+    offset, index = read_counters(fields)
+    window, keep = fields.get("max_size"), fields.get("keep", 0)
     keys, *others = buffers_of(fields)
-    if type(offset) is not int or keys.ndim != 4 or any(each.shape[:3] != keys.shape[:3] for each in others):
-        raise Unsupported("a cache in an unexpected state")
+    if keys.ndim != 4 or any(each.shape[:3] != keys.shape[:3] for each in others):
+        raise Unsupported(UNEXPECTED)
     if tokens > 1 and window and offset + tokens > window:
         raise Unsupported("several tokens in a full sliding window")
     rows = stored = keys.shape[2]
     if window and offset >= window:
-        index = window if rows > window else index  # A prefill leaves extra rows, which the next step drops.
-        sound = rows >= window > keep and keep <= index <= window
-        sound &= not batched or index == window or fields["rotated"]
+        index = window if rows > window else index  # A prompt leaves extra rows, which the next step drops.
+        is_sound = rows >= window > keep and keep <= index <= window
+        is_sound &= not is_batched(fields) or index == window or fields["rotated"]
     else:
         stored = offset
-        sound = index == offset <= rows <= (window or rows) and not fields.get("rotated")
-    if not sound:
-        raise Unsupported("a cache in an unexpected state")
+        is_sound = index == offset <= rows <= (window or rows) and not fields.get("rotated")
+    if not is_sound:
+        raise Unsupported(UNEXPECTED)
     capacity = SMALLEST_CAPACITY << ((offset + tokens - 1) // SMALLEST_CAPACITY).bit_length()
-    capacity = max(capacity, rows * owned)
+    if owned and rows == rounded_up(rows):
+        capacity = max(capacity, rows)
     batch = rounded_up(len(keys)) if rounded else len(keys)
-    track = KVGroup(min(capacity, window or capacity), window, keep, batch if batched else None, tokens)
-    if not batched:
-        return KVPosition(track, offset, index)
-    shifts = tuple(each - offset for each in vectors[id(fields["offset"])])
-    firsts = tuple(each + offset - stored for each in vectors[id(fields["left_padding"])])
-    return KVPosition(track, offset, index, shifts, firsts)
+    group = KVGroup(window, keep, batch if is_batched(fields) else None, tokens)
+    capacity = min(capacity, window or capacity)
+    return KVPosition(group, capacity, offset, index, *read_padding(fields, vectors, offset, stored))
 
 
-def copied(buffer: mx.array, clock: KVPosition) -> mx.array:
-    """Return a new buffer of the clock's capacity. A concatenation never shares its memory."""
-    (batch, heads, rows, width), (capacity, _, keep, *_) = buffer.shape, clock.track
-    if clock.used == capacity:
-        return mx.concatenate([buffer[:, :, :keep], buffer[:, :, rows - capacity + keep :]], axis=2)
-    unused = mx.broadcast_to(on_device(0.0, buffer.dtype), (batch, heads, capacity - clock.used, width))
-    return mx.concatenate([buffer[:, :, : clock.used], unused], axis=2)
+def copied(buffer: mx.array, spans: Sequence[slice], capacity: int) -> mx.array:
+    """Return a new buffer that starts with those rows. A concatenation never shares its memory."""
+    batch, heads, _, width = buffer.shape
+    parts = [buffer[:, :, span] for span in spans]
+    if unused := capacity - sum(part.shape[2] for part in parts):
+        parts.append(mx.broadcast_to(on_device(0.0, buffer.dtype), (batch, heads, unused, width)))
+    return mx.concatenate(parts, axis=2)

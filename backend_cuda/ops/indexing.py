@@ -4,6 +4,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from backend_cuda.ops import last_row
 from backend_cuda.ops.rows import take_rows
 from backend_cuda.runtime import device, stock
 from backend_cuda.runtime.device import Stream
@@ -17,6 +18,8 @@ def getitem(x: mx.array, key: Any) -> mx.array:
     """Return ``x[key]``."""
     if type(key) is mx.array and (gpu := _target(x, key)):
         return take_rows(x, key, gpu)
+    if type(key) is tuple and (row := last_row.read(x, key)) is not None:
+        return row
     return stock.getitem(x, key)
 
 

@@ -3,7 +3,7 @@
 MLX keeps the number in the host's memory, and every block of the kernel then fetches it across the bus.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache, wraps
 from typing import Any
 
@@ -11,6 +11,8 @@ import mlx.core as mx
 
 from backend_cuda.ops.formats import FLOATS
 from backend_cuda.runtime import device
+from backend_cuda.runtime.launch import kernel
+from backend_cuda.runtime.probe import Gpu
 from backend_cuda.runtime.tracing import transforming
 
 LARGE = 1 << 19
@@ -35,6 +37,13 @@ def with_number_on_gpu(operator: Operator) -> Operator:
 def on_device(value: float, dtype: mx.Dtype) -> mx.array:
     """Return a scalar in the default device's own memory."""
     return _stored(value, dtype, repr(mx.default_device()))
+
+
+def integers_on_gpu(values: Sequence[int], gpu: Gpu) -> mx.array:
+    """Return an int32 array that kernels read from the GPU's own memory. The numbers travel as a launch's arguments."""
+    names = [f"i{i}" for i in range(len(values))]
+    copy = kernel("integers", gpu, VALUES=", ".join(f"int {name}" for name in names), NAMES=", ".join(names))
+    return copy([], [(len(values),)], [mx.int32], values, blocks=(1,), threads=1)[0]
 
 
 @lru_cache(256)

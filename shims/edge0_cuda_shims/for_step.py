@@ -1,10 +1,10 @@
-"""Send the decode steps of mlx-lm's models to the step compiler, and tell it what would make a program stale."""
+"""Send the calls of mlx-lm's models to the engine, and tell it what would make a program stale."""
 
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
-from edge0_cuda_shims import hook
+from edge0_cuda_shims.changes import on_deactivate
 from edge0_cuda_shims.patch import Patch
 
 _IN_PLACE = "setitem iadd isub imul itruediv ifloordiv imod imatmul ipow iand ior ixor ilshift irshift"
@@ -22,7 +22,7 @@ def _hook_model(kind: type) -> None:
         return call_model(call, self, args, kwargs)
 
     kind.__call__ = __call__  # type: ignore[method-assign]
-    hook.on_deactivate(lambda: setattr(kind, "__call__", call))
+    on_deactivate(lambda: setattr(kind, "__call__", call))
 
 
 def _init_subclass(original: Any) -> Any:
@@ -46,7 +46,7 @@ def _reporting_writes(original: Callable[..., Any]) -> Callable[..., Any]:
     from backend_cuda.engine.guard import writes
     from backend_cuda.experts import streamed
 
-    hook.on_deactivate(writes.intact.clear)  # Later writes would go unreported.
+    on_deactivate(writes.distrust_all)
 
     def method(self: Any, *args: Any) -> Any:
         writes.written(self)
@@ -57,17 +57,18 @@ def _reporting_writes(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _reporting_access(original: Callable[..., Any]) -> Callable[..., Any]:
-    from backend_cuda.kv.sessions import release_all, touch, watched
+    from backend_cuda.kv.watches import ATTRIBUTE, expose_all, touch
 
-    hook.on_deactivate(release_all)
+    on_deactivate(expose_all)
+    attribute = object.__getattribute__
 
     def get(self: Any, name: str) -> Any:
-        if watched and id(self) in watched:
+        if ATTRIBUTE in attribute(self, "__dict__"):
             touch(self, name, setting=False)
         return original(self, name)
 
     def put(self: Any, name: str, value: Any) -> None:
-        if watched and id(self) in watched:
+        if ATTRIBUTE in attribute(self, "__dict__"):
             touch(self, name, setting=True)
         original(self, name, value)
 

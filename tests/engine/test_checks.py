@@ -49,7 +49,7 @@ def test_a_wrong_kernel_is_not_used(twins, monkeypatch):
         run = reference.build(outputs)
         return lambda *arguments: [*(results := run(*arguments))[:-1], results[-1] * 1.05]
 
-    monkeypatch.setattr(program, "_build", build)
+    monkeypatch.setattr("backend_cuda.compiler.launches.build", build)
     assert twins("llama", tolerance=0).decode(3) == 0
 
 

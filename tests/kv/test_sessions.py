@@ -15,7 +15,7 @@ from mlx_lm.models.base import create_attention_mask
 from oracle import exact, normal
 
 import backend_cuda
-from backend_cuda.kv import positions, quantized, sessions
+from backend_cuda.kv import positions, quantized, watches
 
 pytestmark = pytest.mark.usefixtures("cpu")
 
@@ -235,7 +235,7 @@ def test_deactivating_writes_back(twins):
     pair = twins("qwen3_next")
     assert pair.decode(4) == 4
     backend_cuda.deactivate()
-    assert not sessions.watched
+    assert not watches.watched
     assert pair.decode(2) == 0
 
 
@@ -249,9 +249,9 @@ def test_dropped_caches_and_models_are_freed_at_once(twins):
         del pair.model
         assert layer() is None
         del pair.cache
-        assert (len(sessions.watched), survivor.offset) == (1, 9)
+        assert (len(watches.watched), survivor.offset) == (1, 9)
         del survivor
-        assert not sessions.watched
+        assert not watches.watched
     finally:
         gc.enable()
 

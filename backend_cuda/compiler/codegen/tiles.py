@@ -18,6 +18,10 @@ from backend_cuda.compiler.ir.graph import Node, Op, Unsupported
 from backend_cuda.runtime.launch import C_TYPES, ceil_div
 
 
+Lanes = Callable[[Node], tuple[int, int]]
+"""See :func:`lanes_for`."""
+
+
 class Box(NamedTuple):
     origin: Coords
     extents: tuple[int, ...]
@@ -84,7 +88,8 @@ def _reach(coords: Coords, shape: tuple[int, ...], whole_rows: bool) -> Box:
 
 
 class Tiles:
-    def __init__(self, body: Body, at: Callable[[Node, Coords], str]) -> None:
+    def __init__(self, body: Body, at: Callable[[Node, Coords], str], lanes: Lanes) -> None:
+        self._lanes = lanes
         self._body, self._at = body, at
         self._tiles: defaultdict[tuple[str, Node], list[Tile]] = defaultdict(list)
 
@@ -121,7 +126,7 @@ class Tiles:
     def reduced(self, node: Node, coords: Coords, kind: str, term: Callable[[Coords, Index], str]) -> str:
         """Return the reduction of ``term(coords, i)``. Each warp leaves its own part, and the reader combines them."""
         body, combine, c_type = self._body, render.combine(kind), register_type(node.dtype)
-        lanes, width = lanes_for(node)
+        lanes, width = self._lanes(node)
         parts, runs = ceil_div(lanes, 32), reduced_length(node) // width
 
         def make(box: Box) -> Tile:

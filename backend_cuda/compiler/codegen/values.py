@@ -8,7 +8,7 @@ from backend_cuda.compiler.codegen import index, render
 from backend_cuda.compiler.codegen.body import Body
 from backend_cuda.compiler.codegen.index import ZERO, Coords, Index, flatten, variable
 from backend_cuda.compiler.codegen.render import converted, register_type
-from backend_cuda.compiler.codegen.tiles import Tiles, read
+from backend_cuda.compiler.codegen.tiles import Lanes, Tiles, lanes_for, read
 from backend_cuda.compiler.ir.analysis import reduced_length, size
 from backend_cuda.compiler.ir.graph import Node, Op, Unsupported
 
@@ -22,21 +22,24 @@ def replaced(coords: Coords, axis: int, *indices: Index) -> Coords:
 class Values(ABC):
     """A subclass says which nodes lie in memory, and how its kernel finds them."""
 
-    def __init__(self, body: Body) -> None:
+    def __init__(self, body: Body, lanes: Lanes = lanes_for) -> None:
         self.body = body
-        self.tiles = Tiles(body, self.at)
+        self.tiles = Tiles(body, self.at, lanes)
 
     @abstractmethod
     def pointer(self, node: Node, constant: bool = True) -> str:
         """Return a pointer to the first element of a node that lies in global memory."""
 
-    @abstractmethod
     def integer(self, node: Node) -> str:
         """Return the value of an ``integer`` node."""
+        raise Unsupported("a run-time integer in a kernel that takes none")
 
-    @abstractmethod
     def capacity(self, buffer: Node) -> str:
         """Return how many rows a KV buffer has for each head, as a ``u32``."""
+        raise Unsupported("a KV buffer in a kernel that reads none")
+
+    def slice_start(self, start: int) -> Index | int:
+        return start
 
     def is_loaded(self, node: Node) -> bool:
         """Say whether the node is loaded, rather than computed from its inputs."""
@@ -117,7 +120,7 @@ class Values(ABC):
 
     def _slice(self, node: Node, coords: Coords) -> str:
         axes = zip(coords, node.attrs["starts"], node.attrs["steps"], strict=True)
-        return self.at(node.inputs[0], tuple(i * step + start for i, start, step in axes))
+        return self.at(node.inputs[0], tuple(i * step + self.slice_start(start) for i, start, step in axes))
 
     def _concatenate(self, node: Node, coords: Coords) -> str:
         """Compute every part that the element may fall in, and pick one: no branch holds up the loads."""

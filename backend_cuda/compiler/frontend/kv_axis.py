@@ -4,12 +4,16 @@ A trace gives that axis a size that no real axis has, which shows where it goes.
 any op whose result would depend on the unused rows, make the step ``Unsupported``.
 """
 
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Container, Mapping, Sequence
 from math import inf, prod
+from types import FrameType
 from typing import Any, NamedTuple, NoReturn
 
 import mlx.core as mx
 
+from backend_cuda.compiler.frontend import token_axis
+from backend_cuda.compiler.ir.analysis import LAYOUT
 from backend_cuda.compiler.ir.builder import Builder
 from backend_cuda.compiler.ir.graph import Node, Op, Unsupported, walk
 
@@ -42,20 +46,38 @@ class _Hidden:
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __floordiv__ = __truediv__ = __mod__ = _refuse
 
 
-def _shape(array: mx.array) -> tuple[Any, ...]:
+def _shape(array: mx.array, caller: FrameType) -> tuple[Any, ...]:
     shape = true_shape(array)
-    if shape and max(shape) >= SIZES.start:
-        return tuple(_Hidden(size) if size in SIZES else size for size in shape)
-    return shape
+    if not shape or max(shape) < token_axis.TOKENS - token_axis.MAX_EXTRA:
+        return shape
+    return tuple(_Hidden(size) if size in SIZES else token_axis.as_seen_by(caller, size) for size in shape)
+
+
+def _len(array: mx.array) -> int:
+    if not array.ndim:
+        return _true_len(array)
+    caller = sys._getframe(1)
+    token_axis.refuse_plain_length(caller, _true_len(array))
+    return _shape(array, caller)[0]
 
 
 HIDING = {
-    "shape": property(_shape),
-    "size": property(lambda array: prod(_shape(array))),
-    "nbytes": property(lambda array: prod(_shape(array)) * array.itemsize),
-    "__len__": lambda array: _shape(array)[0] if array.ndim else _true_len(array),
+    "shape": property(lambda array: _shape(array, sys._getframe(1))),
+    "size": property(lambda array: prod(_shape(array, sys._getframe(1)))),
+    "nbytes": property(lambda array: prod(_shape(array, sys._getframe(1))) * array.itemsize),
+    "__len__": _len,
 }
 """What replaces attributes of ``mx.array`` during a trace. Ordinary arrays see no difference."""
+
+
+def only_attention_reduces(outputs: Sequence[Node]) -> bool:
+    """Say whether a kernel can compute all that is as long as a cache row by row, where attention reads it."""
+    inline = (Op.INPUT, Op.IOTA, Op.CACHE_WRITE, Op.MAP, Op.CAST, Op.DEQUANTIZE, *LAYOUT)
+    for node in walk(outputs):
+        is_long = any(size in SIZES for each in (node, *node.inputs) for size in each.shape)
+        if is_long and node.op not in (*inline, Op.ATTENTION):
+            return False
+    return True
 
 
 def resolve(outputs: Sequence[Node], bounds: Mapping[int, Bounds]) -> list[Node]:
@@ -80,7 +102,7 @@ def resolve(outputs: Sequence[Node], bounds: Mapping[int, Bounds]) -> list[Node]
                 node.op == Op.REDUCE and last in bounds and "softmax" in attrs
             ):  # A mean would hide the size in a scalar.
                 inputs = [filled(inputs[0], last, -inf if attrs["kind"] == "max" else 0)]
-            elif not _keeps_rows(node, bounds):
+            elif not keeps_rows(node, bounds):
                 raise Unsupported(f"{node.op} along the length of a cache")
         shape = tuple(bounds[size].capacity if size in bounds else size for size in node.shape)
         done[node] = b.node(node.op, inputs, shape, node.dtype, **attrs) if node.op != Op.WEIGHT else node
@@ -90,7 +112,7 @@ def resolve(outputs: Sequence[Node], bounds: Mapping[int, Bounds]) -> list[Node]
     return [done[node] for node in outputs]
 
 
-def _keeps_rows(node: Node, bounds: Mapping[int, Bounds]) -> bool:
+def keeps_rows(node: Node, bounds: Container[int]) -> bool:
     """Say whether each row of the result depends on that row of the inputs alone."""
     source = node.inputs[0].shape
 

@@ -6,21 +6,19 @@ RoPE are spelled out in float32, so that the graph is the same on every device.
 
 import sys
 import threading
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cache
+from functools import cache, partial
 from math import prod
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any, NoReturn
 
 import mlx.core as mx
 import numpy as np
 
-from backend_cuda.compiler.frontend import buffer_protocol, kv_axis
+from backend_cuda.compiler import streaming
+from backend_cuda.compiler.frontend import buffer_protocol, kv_axis, latent, token_axis
 from backend_cuda.compiler.ir.graph import MAX_TOKENS, Op, Unsupported
-from backend_cuda.experts import streamed
-from backend_cuda.experts.store import Projection
 from backend_cuda.ops import gated_delta
 from backend_cuda.ops.formats import NVFP4_RANGE, Format, cast, format_of
 from backend_cuda.runtime import stock
@@ -32,20 +30,15 @@ LOCK = threading.RLock()
 Tag = tuple[Op, dict[str, Any]]
 
 
-class _Fetch(NamedTuple):
-    layer: int
-    routes: mx.array | None
-    slots: mx.array
-    readers: list[mx.array]
-
-
 class _Recording(threading.local):
     marker: mx.array | None = None
     tags: list[Tag]
-    fetches: defaultdict[Any, list[_Fetch]]
+    fetcher: streaming.Fetcher
+    expansions: latent.Expansions
 
 
 _recording = _Recording()
+_stock_depends = mx.depends
 
 
 @contextmanager
@@ -60,7 +53,9 @@ def recording(marker: mx.array, tags: list[Tag]) -> Iterator[None]:
         for owner, name, new in (*functions, *((mx.array, *item) for item in kv_axis.HIDING.items())):
             stack.callback(setattr, owner, name, vars(owner)[name])
             setattr(owner, name, new)
-        _recording.marker, _recording.tags, _recording.fetches = marker, tags, defaultdict(list)
+        _recording.marker, _recording.tags = marker, tags
+        _recording.fetcher = streaming.source.new_fetcher(_emit)
+        _recording.expansions = latent.Expansions()
         stack.callback(vars(_recording).clear)
         yield
 
@@ -94,6 +89,7 @@ def swaps() -> Iterator[tuple[Any, str, Callable[..., Any]]]:
     yield mx, "gather_qmm", _gather_qmm
     yield mx, "dequantize", _dequantize
     yield mx, "contiguous", lambda x, *_, **__: mx.stop_gradient(x)
+    yield mx, "depends", _depends
     yield mx.fast, "rms_norm", _rms_norm
     yield mx.fast, "layer_norm", _layer_norm
     yield mx.fast, "rope", _rope
@@ -109,9 +105,41 @@ def _emit(op: Op, operands: Sequence[mx.array | None], shape: Sequence[int], dty
     return mx.depends(mx.broadcast_to(mx.array(0, dtype), shape), head + [x for x in operands if x is not None])
 
 
+class HiddenKeys:
+    """Stands for ``cache.keys``, which pipelines tie to a ``send`` with ``mx.depends``. A program sends in any case."""
+
+    def __getattr__(self, _: Any) -> NoReturn:
+        raise Unsupported("the model reads a cache's 'keys'")
+
+    __getitem__ = __getattr__
+
+
+def _depends(inputs: Any, dependencies: Any) -> Any:
+    return inputs if type(inputs) is HiddenKeys else _stock_depends(inputs, dependencies)
+
+
 def cache_write(buffer: mx.array, row: mx.array, position: mx.array, sequences: mx.array) -> mx.array:
     operands = (buffer, row.astype(buffer.dtype), position, sequences)
     return _emit(Op.CACHE_WRITE, operands, kv_axis.true_shape(buffer), buffer.dtype)
+
+
+def kv_append(rows: mx.array, position: mx.array, length: int, slot: int) -> mx.array:
+    batch, heads, _, width = rows.shape
+    return _emit(Op.KV_APPEND, (rows, position), (batch, heads, length, width), rows.dtype, slot=slot)
+
+
+def causal_mask(position: mx.array, length: int, window: int | None) -> mx.array:
+    return _emit(Op.CAUSAL_MASK, (position,), (token_axis.TOKENS, length), mx.bool_, window=window)
+
+
+def _whole_product(name: str, out: mx.array, arguments: Sequence[Any]) -> mx.array:
+    """In a prompt, a product for each head or along a cache runs as it does op by op."""
+    from backend_cuda.compiler.frontend import calls
+
+    def product(*values: Any) -> mx.array:
+        return getattr(mx, name)(*values)
+
+    return calls.call_with(name, product, arguments, [calls.spec_of(out)], any_length=True)[0]
 
 
 def _stored(format: Format, operands: Sequence[Any], stacked: bool) -> list[mx.array]:
@@ -137,17 +165,23 @@ def _quantized_matmul(
     bits: int | None = None,
     mode: str = "affine",
 ) -> mx.array:
+    arguments = (x, w, scales, biases, transpose, group_size, bits, mode)
+    if token_axis.is_tracing() and (w.ndim > 2 or not transpose):
+        return _whole_product("quantized_matmul", stock.quantized_matmul(*arguments), arguments)
+    if not token_axis.is_tracing() and any(size in kv_axis.SIZES for size in kv_axis.true_shape(x)):
+        product = _whole_product("quantized_matmul", stock.quantized_matmul(*arguments), arguments)
+        return _recording.expansions.note(product, arguments)
     if w.ndim > 2:
         return _gather_qmm(x, w, scales, biases, None, None, transpose, group_size, bits, mode)
-    flat = x.reshape(-1, x.shape[-1])
+    flat, batch = x.reshape(-1, x.shape[-1]), kv_axis.true_shape(x)[:-1]
     if not transpose:
         return _gather_qmm(flat, w, scales, biases, None, None, False, group_size, bits, mode).reshape(
-            *x.shape[:-1], -1
+            *batch, -1
         )
     out = stock.quantized_matmul(flat, w, scales, biases, True, group_size, bits, mode)
     format = format_of("quantized_matmul", w, scales, biases, group_size, bits, mode)
     operands = (flat, *_stored(format, (w, scales, biases), stacked=False))
-    return _emit(Op.QMM, operands, out.shape, out.dtype, format=format).reshape(*x.shape[:-1], -1)
+    return _emit(Op.QMM, operands, out.shape, out.dtype, format=format).reshape(*batch, -1)
 
 
 def _gather_qmm(
@@ -172,34 +206,18 @@ def _gather_qmm(
     x = mx.broadcast_to(x, batch + matrix).reshape(-1, *matrix)
     rhs = mx.arange(count).reshape(w.shape[:-2]) if rhs_indices is None else rhs_indices.astype(mx.uint32)
     rhs = mx.broadcast_to(rhs, batch).reshape(-1)
-    if projection := streamed.find(w, scales, biases):
-        if not transpose or len(x) > projection.store.most_fetched or x.shape[1] > 1:
-            raise Unsupported("experts that are read from disk, or more than their pool can take at once")
-        operands = (x, *_pooled(projection, rhs_indices, rhs))
-    else:
-        operands = (x, rhs, *_stored(format, (w, scales, biases), stacked=True))
     dtype = out.dtype if global_scale is None else mx.float32
-    y = _emit(Op.GATHER_QMM, operands, (len(x), *out.shape[-2:]), dtype, format=format, transpose=bool(transpose))
-    if projection:
-        _recording.fetches[projection.store][-1].readers.append(y)
+
+    def emit_product(operands: Sequence[mx.array]) -> mx.array:
+        shape = (len(x), *out.shape[-2:])
+        return _emit(Op.GATHER_QMM, (x, *operands), shape, dtype, format=format, transpose=bool(transpose))
+
+    y = _recording.fetcher(streaming.RoutedProduct(x, (w, scales, biases), rhs_indices, rhs, transpose), emit_product)
+    if y is None:
+        y = emit_product((rhs, *_stored(format, (w, scales, biases), stacked=True)))
     if global_scale is not None:
         y = y * (global_scale.reshape(-1, 1, 1)[rhs] / NVFP4_RANGE)
     return y.astype(out.dtype).reshape(out.shape)
-
-
-def _pooled(projection: Projection, routes: mx.array | None, experts: mx.array) -> list[mx.array]:
-    """Return the experts' slots, and the stacks that hold them. A layer's projections share one fetch.
-
-    A fetch spares the slots of the one before it, so routes that are known early load during the layer before theirs.
-    """
-    store, earlier = projection.store, _recording.fetches[projection.store]
-    if not (earlier and earlier[-1].layer == projection.layer and earlier[-1].routes is routes):
-        after = [each.slots for each in earlier[-1:]] + [y for each in earlier[-2:-1] for y in each.readers]
-        slots = _emit(Op.FETCH, (experts, store.layers[projection.layer], *after), experts.shape, mx.uint32)
-        earlier.append(_Fetch(projection.layer, routes, slots, []))
-    parts = ((store.parts[i], store.pool[i]) for i in projection.parts)
-    stacks = (_emit(Op.POOL, (), (store.slots, *x.shape[1:]), x.dtype, address=at, store=store) for x, at in parts)
-    return [earlier[-1].slots, *stacks]
 
 
 def _unsorted(x: mx.array, indices: mx.array) -> tuple[mx.array, mx.array, mx.array]:
@@ -279,9 +297,12 @@ def _rope(
 def _attention(
     q: mx.array, k: mx.array, v: mx.array, *, scale: float, mask: Any = None, sinks: mx.array | None = None
 ) -> mx.array:
+    attend = partial(_attention, scale=scale, mask=mask, sinks=sinks)
+    if (absorbed := _recording.expansions.absorbed(attend, q, k, v)) is not None:
+        return absorbed
     (batch, heads, queries, _), keys, dtype = q.shape, kv_axis.true_shape(k)[2], _promoted(q, k, v)
     causal = isinstance(mask, str) and queries > 1
-    if queries > min(MAX_TOKENS, keys):
+    if queries > (keys if token_axis.is_tracing() else min(MAX_TOKENS, keys)):
         raise Unsupported("attention with many queries")
     if isinstance(mask, mx.array):
         mask = mx.broadcast_to(mask if mask.dtype == mx.bool_ else mask.astype(dtype), (batch, heads, queries, keys))
@@ -296,6 +317,8 @@ def _gated_delta(
     q: mx.array, k: mx.array, v: mx.array, g: mx.array, beta: mx.array, state: mx.array, mask: mx.array | None = None
 ) -> tuple[mx.array, mx.array]:
     (batch, tokens, heads, dv), dk = v.shape, q.shape[3]
+    if tokens == token_axis.TOKENS and mask is None:
+        return _delta_scan(q, k, v, g, beta, state)
     if tokens != 1:
         raise Unsupported("the delta rule over several tokens")
     q, k = (mx.repeat(each.squeeze(1), heads // each.shape[2], axis=1) for each in (q, k))
@@ -309,3 +332,13 @@ def _gated_delta(
     state = _emit(Op.DELTA_STATE, (*operands, mx.broadcast_to(state, shape)), shape, dtype)
     y = _emit(Op.DELTA_OUTPUT, (state,), shape[:3], q.dtype)
     return (y if mask is None else mx.where(mask[..., None], y, 0))[:, None], state
+
+
+def _delta_scan(
+    q: mx.array, k: mx.array, v: mx.array, g: mx.array, beta: mx.array, state: mx.array
+) -> tuple[mx.array, mx.array]:
+    (batch, tokens, heads, dv), dk = v.shape, q.shape[3]
+    g, beta = mx.broadcast_to(g, (batch, tokens, heads, dk)[: g.ndim]), mx.broadcast_to(beta, v.shape[:3])
+    state = mx.broadcast_to(state, (batch, heads, dv, dk))
+    y = _emit(Op.DELTA_SCAN, (q, k, v, g, beta, state), v.shape, q.dtype)
+    return y, _emit(Op.RESULT, (y,), state.shape, state.dtype if state.dtype == q.dtype else mx.float32, index=1)

@@ -40,8 +40,8 @@ op                    inputs                     attrs and meaning
 ``call``              any                        ``name``, ``function``: what cannot be lowered. It takes and returns a
                                                  list of arrays. The node stands for the first of those
 ``result``            a node of several results  ``index``: which one, from 1
-``kv_append``         rows [1, H, L, D],         ``slot``, ``capacity``: the rows in use of that input, once ``rows``
-                      position ()                are written at ``position``. That integer counts its rows
+``kv_append``         rows [1, H, L, D],         ``slot``: the rows in use of the buffer that is passed there, once
+                      position ()                ``rows`` are written into it at ``position``
 ``causal_mask``       position ()                ``window``, or ``None``: which keys each new token sees, [L, C]
 ``delta_scan``        q, k, v, g, beta, state    ``ops.gated_delta``'s output. Its second result is the new state
 ====================  =========================  ==================================================================

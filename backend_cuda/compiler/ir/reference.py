@@ -90,7 +90,7 @@ def evaluate(node: Node, inputs: Sequence[mx.array]) -> mx.array:
             return stock.gather_qmm(*operands, **attrs["format"].keywords).astype(node.dtype)
         case Op.CACHE_WRITE:
             _, rows, position, sequences = inputs
-            _bytes(x)[:, :, position.item() : position.item() + rows.shape[2]] = _bytes(rows)[: len(x)]
+            write_rows(x, rows[: len(x)], position.item())
             return x[mx.minimum(mx.arange(len(rows)), sequences - 1)]
         case Op.ATTENTION:
             return _attention(node, *inputs)
@@ -98,6 +98,11 @@ def evaluate(node: Node, inputs: Sequence[mx.array]) -> mx.array:
             y, state = gated_delta.reference(*[*(each[:, None] for each in inputs[:5]), inputs[5]])
             return (state if node.op == Op.DELTA_STATE else y[:, 0]).astype(node.dtype)
     raise ValueError(f"[step] There is no op '{node.op}'.")
+
+
+def write_rows(buffer: mx.array, rows: mx.array, position: int) -> None:
+    """Write into a KV buffer's own memory, unseen by MLX, as the GPU's kernels do."""
+    _bytes(buffer)[:, :, position : position + rows.shape[2]] = _bytes(rows)
 
 
 def _span(start: int, step: int, size: int) -> slice:

@@ -20,7 +20,7 @@ import mlx.core as mx
 from backend_cuda.compiler.frontend import opaque_ops
 from backend_cuda.compiler.ir.graph import Unsupported
 from backend_cuda.engine.guard.reads import Reads, is_followed, layer_class
-from backend_cuda.kv import sessions
+from backend_cuda.kv import layers
 from backend_cuda.runtime.tracing import transforming
 
 _BY_NAME, _TEST = ("getattr", "hasattr", "setattr"), "isinstance"
@@ -29,6 +29,7 @@ _IMPORTER = ("importlib._bootstrap", "_frozen_importlib")
 _COMMON = sys.stdlib_module_names | {"numpy"}
 _LIBRARIES = _COMMON | {"mlx", "mlx_lm"}
 """Their code may take other branches in a trace, as mlx-lm's does for a batch's offsets. Each is tested for that."""
+_PATH_SLACK = 20_000  # Instructions that a function may run in a trace, beyond a multiple of the real call's longest.
 
 Paths = Counter[tuple[CodeType, tuple[int, ...]]]
 """How often a function ran each sequence of its instructions, with the answers to its tests of types."""
@@ -40,6 +41,9 @@ class Observer:
     def __init__(self, roots: Sequence[Any], ignore: Collection[str]) -> None:
         self.reads, self._roots = Reads(ignore), roots
         self.refusal: str | None = None
+        self.longest_path = sys.maxsize
+        """The most instructions that one function may run."""
+        self._longest_real_path = 0
         self._real, self._traced = Paths(), Paths()
         self._paths, self._undo = self._real, ExitStack()
         layer = layer_class()
@@ -60,6 +64,7 @@ class Observer:
         The trace may run more: the body of a function under ``mx.compile``, which the real call skipped.
         """
         self._paths = self._traced
+        self.longest_path = _PATH_SLACK + 4 * self._longest_real_path
         result = self.real_call(function)
         if self.refusal:  # The step caught it.
             raise Unsupported(self.refusal)
@@ -100,13 +105,16 @@ class Observer:
             self._undo.close()  # The step may be about to wait for a thread that needs the lock.
         return not self.refusal
 
+    def returned(self, instructions: int) -> None:
+        self._longest_real_path = max(self._longest_real_path, instructions)
+
     def _enter(self, frame: FrameType, _event: str, _argument: Any) -> "_Frame | None":
         code, module = frame.f_code, str(frame.f_globals.get("__name__"))
         if code in self._known or not is_followed(module) or not self._is_the_step_s(frame, module):
             return None
         self.note(self.reads.call, code)
         is_optional = module.partition(".")[0] in _LIBRARIES or (self._paths is self._real and transforming())
-        frame.f_trace = follower = _Frame(self, code, None if is_optional else self._paths, module != sessions.MODULE)
+        frame.f_trace = follower = _Frame(self, code, None if is_optional else self._paths, module != layers.MODULE)
         frame.f_trace_lines, frame.f_trace_opcodes = False, True
         return follower
 
@@ -130,10 +138,14 @@ class _Frame:
     def __call__(self, frame: FrameType, event: str, _argument: Any) -> "_Frame":
         if event == "opcode":
             self.path.append(offset := frame.f_lasti)
+            if len(self.path) > self.observer.longest_path:
+                self.observer.note(_refuse_loop)
             if instruction := self._reading.get(offset):
                 self.observer.note(self._read, frame, *instruction)
-        elif event == "return" and self._paths is not None:
-            self._paths[frame.f_code, tuple(self.path)] += 1
+        elif event == "return":
+            self.observer.returned(len(self.path))
+            if self._paths is not None:
+                self._paths[frame.f_code, tuple(self.path)] += 1
         return self
 
     def _read(self, frame: FrameType, kind: str, name: str) -> None:
@@ -148,6 +160,11 @@ class _Frame:
             reads.module(resolve_name(name, frame.f_globals.get("__package__")).rstrip("."))
         elif self._attributes:
             reads.attribute(name)
+
+
+def _refuse_loop() -> None:
+    """A prompt is traced with a far larger number of tokens than it has."""
+    raise Unsupported("the model loops over its tokens in Python")
 
 
 @lru_cache(4096)

@@ -27,7 +27,7 @@ import numpy as np
 from backend_cuda.compiler.ir.graph import Unsupported
 from backend_cuda.engine.guard import purity
 from backend_cuda.engine.guard.snapshot import Guard, own_dict
-from backend_cuda.kv import sessions
+from backend_cuda.kv import layers
 
 MAX_ITEMS = 1 << 15
 """In the containers that a step reads. Checking more would take longer than compiling saves."""
@@ -195,7 +195,7 @@ class Reads:
         return [metaclass, *kind.__bases__, *methods, *self._once_used(entries)]
 
     def _visit_instance(self, item: Any, kind: type) -> Iterable[Any]:
-        if sessions.is_caches([item]):
+        if layers.is_caches([item]):
             raise Unsupported("the step reads a cache that is not among its arguments")
         if issubclass(kind, np.ndarray):
             self._count(item.nbytes // _NUMPY_BYTES_PER_ITEM)

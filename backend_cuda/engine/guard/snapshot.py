@@ -7,7 +7,6 @@ few calls into C. Only if one differs does it look at each object, and at the en
 import ctypes
 import gc
 import sys
-import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -89,8 +88,7 @@ class Guard:
         self._keys = _Keys([])
         self._kept: list[Any] = []
         self._addresses: bytes | None = None
-        writes.intact[id(self)] = self._arrays = set[int]()
-        weakref.finalize(self, writes.intact.pop, id(self), None)
+        self._arrays = writes.WriteWatch()
 
     def watch_referents(self, item: Any) -> list[Any]:
         """Watch what an object refers to, and return that."""
@@ -114,7 +112,7 @@ class Guard:
         if isinstance(array, np.ndarray):
             self._numpy.append((array, _state(array)))
         else:
-            self._arrays.add(id(array))
+            self._arrays.add(array)
 
     def seal(self, owner: Any) -> None:
         """Let go of ``owner``, and of all that did not come to matter."""
@@ -127,7 +125,7 @@ class Guard:
 
     def holds(self, owner: Any) -> bool:
         """Say whether nothing that matters has changed."""
-        if id(self) not in writes.intact or any(_state(array) != before for array, before in self._numpy):
+        if not self._arrays.intact or any(_state(array) != before for array, before in self._numpy):
             return False
         if self._is_quiet() and self._rest_holds(owner):
             return True

@@ -5,7 +5,9 @@ from typing import Any
 
 import mlx.core as mx
 
-from backend_cuda.engine.dispatch import CallKind, Steps
+from backend_cuda.engine.call import CallKind
+from backend_cuda.engine.dispatch import call_step
+from backend_cuda.engine.steps import Steps
 from edge0_cuda_shims.for_edge0.state import ATTRIBUTES, Packed, State, put
 
 ATTRIBUTE = "_edge0_cuda_decoder"
@@ -30,7 +32,7 @@ class Decoder:
             self._opening -= 1
             logits, self._held = self._pure(*args)
         else:
-            logits, self._held = self._steps.call(self._pure, (self._engine, self._forward), args, {}, _STEP)
+            logits, self._held = call_step(self._steps, self._pure, (self._engine, self._forward), args, {}, _STEP)
         mx.async_eval(logits, [stacks for _, stacks in self._held])
         return logits
 

@@ -1,0 +1,89 @@
+"""A prompt's launches, and the kernels among them as they are fitted to a bucket of tokens."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import mlx.core as mx
+
+from backend_cuda.compiler.prompt.eager import Eager
+from backend_cuda.compiler.prompt.row_kernel import RowKernel
+from backend_cuda.ops.attention import CausalAttention
+from backend_cuda.ops.gated_delta import DeltaScan
+from backend_cuda.ops.gemm import Gemm
+from backend_cuda.runtime.launch import Kernel
+from backend_cuda.runtime.probe import Gpu
+
+INTEGERS = 0
+"""The slot of the array that holds the run-time integers. Every kernel takes it first."""
+
+
+@dataclass(frozen=True)
+class GemmLaunch:
+    """It takes x, ``weights`` arrays, the epilogue's weights, and for experts the routes."""
+
+    gemm: Gemm
+    weights: int
+
+
+KernelOp = RowKernel | GemmLaunch | CausalAttention | DeltaScan
+
+
+class Launch(NamedTuple):
+    """Arrays are named by slot, and each slot is written once. So a launch waits for the writers of its inputs."""
+
+    op: KernelOp | Eager
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    uses_kv: bool = False
+    """Whether it writes or reads a KV buffer, and so may not stay lazy."""
+    ends_layer: bool = False
+    """Whether the work so far is queued after it."""
+
+
+Tables = dict[tuple[object, int], list[mx.array]]
+"""Routes that are grouped by expert already, so that a layer's products share them."""
+
+
+class Bound(NamedTuple):
+    kernels: Sequence[Kernel]
+    run: Callable[[list[mx.array], Tables], Sequence[mx.array]]
+
+
+def bind(op: KernelOp, max_tokens: int, gpu: Gpu) -> Bound:
+    """Return the launch for up to ``max_tokens`` tokens. It compiles nothing yet."""
+    if isinstance(op, RowKernel):
+        return Bound([op.kernel], lambda arrays, _: op.launch(arrays, max_tokens))
+    if isinstance(op, GemmLaunch):
+        gemm = op.gemm.bind(max_tokens, gpu)
+        kernels = [gemm.kernel, gemm.routing.kernel] if gemm.routing else [gemm.kernel]
+        return Bound(kernels, partial(_multiply, gemm, op.weights))
+    if isinstance(op, CausalAttention):
+        attention = op.bind(max_tokens, gpu)
+        return Bound(attention.kernels, partial(_attend, attention, op.sinks))
+    scan = op.bind(max_tokens, gpu)
+    return Bound(scan.kernels, partial(_scan, scan))
+
+
+def _multiply(gemm: Callable[..., mx.array], count: int, arrays: list[mx.array], tables: Tables) -> list[mx.array]:
+    integers, x, *others = arrays
+    weights, extras, grouped = others[:count], others[count:], []
+    if routing := gemm.routing:  # type: ignore[attr-defined]
+        routes = extras.pop()
+        key = routing, id(routes)
+        if key not in tables:
+            tables[key] = routing(routes, integers)
+        grouped = tables[key]
+    return [gemm(x, weights, integers, grouped, extras)]
+
+
+def _attend(attention: Callable[..., mx.array], has_sinks: bool, arrays: list[mx.array], _: Tables) -> list[mx.array]:
+    integers, q, k, v, *after = arrays
+    sinks = after.pop(0) if has_sinks else None
+    return [attention(q, k, v, integers, sinks, after)]
+
+
+def _scan(scan: Callable[..., list[mx.array]], arrays: list[mx.array], _: Tables) -> list[mx.array]:
+    integers, *operands = arrays
+    return scan(*operands, integers)

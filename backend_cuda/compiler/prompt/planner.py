@@ -1,0 +1,298 @@
+"""Turn a prompt's graph into launches.
+
+Products, attention and the delta rule are launched in the graph's order. Each first asks for its operands, and one row
+kernel computes those from whatever is stored already.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import count
+from math import prod
+from typing import Any, NamedTuple
+
+from backend_cuda.compiler.ir.analysis import LAYOUT, ancestors
+from backend_cuda.compiler.ir.graph import Node, Op, walk
+from backend_cuda.compiler.prompt import eager, fusions, row_kernel, sizes, storing
+from backend_cuda.compiler.prompt.eager import Eager
+from backend_cuda.compiler.prompt.launches import INTEGERS, GemmLaunch, KernelOp, Launch
+from backend_cuda.compiler.prompt.row_kernel import Operand, RowKernel
+from backend_cuda.runtime.probe import Gpu
+
+_FRESH = (Op.QMM, Op.GATHER_QMM, Op.MATMUL, Op.ATTENTION, Op.DELTA_SCAN)
+"""Run eagerly, these give a new buffer. Other ops may give a view at any offset."""
+
+
+class _Stored(NamedTuple):
+    """Where kernels find a node: with its token axis first, and perhaps beside others. See ``Operand``."""
+
+    slot: int
+    pitch: int
+    column: int = 0
+    is_aligned: bool = True
+    is_partial: bool = False
+
+    def is_plain(self, node: Node) -> bool:
+        return self.is_aligned and not self.is_partial and self.pitch == prod(sizes.row_shape(node))
+
+
+class Plan:
+    """``appends`` has each KV cache's writes. The inputs before ``first_argument`` are recurrent states."""
+
+    def __init__(
+        self,
+        appends: Sequence[Sequence[Node]],
+        states: Sequence[Node],
+        results: Sequence[Node],
+        first_argument: int,
+        gpu: Gpu | None,
+    ) -> None:
+        self.launches: list[Launch] = []
+        self.inputs: dict[int, int] = {}
+        """The slot of each of the graph's inputs."""
+        self.weights: dict[int, Node] = {}
+        """By slot, the weights that eager launches read as they are."""
+        self.kernel_weights: dict[int, Node] = {}
+        """And those that must be laid out for kernels."""
+        self.exact: set[int] = set()
+        """The slots whose shapes follow the number of tokens, not its bucket."""
+        self._gpu, self._first_argument = gpu, first_argument
+        self._slots = count(INTEGERS + 1)
+        self._stored: dict[Node, _Stored] = {}
+        self._arrays: dict[Node, int] = {}
+        self._written: dict[Node, int] = {}
+        """For each ``kv_append``, an output of the launch that makes it."""
+        self._siblings = {node: own for own in appends for node in own}
+        self._generated: dict[Any, RowKernel] = {}
+        nodes = walk([*self._siblings, *states, *results])
+        self._readers = fusions.readers_of(nodes)
+        self._launch_all(nodes, states, results)
+        for node in self._siblings:
+            self._write(node)
+        self.states = list(map(self._array, states))
+        self.results = list(map(self._array, results))
+        self.writes = list(self._written.values())
+
+    def _launch_all(self, nodes: list[Node], states: Sequence[Node], results: Sequence[Node]) -> None:
+        logits = {node: found for node in results if (found := fusions.find_logits(node, self._readers))}
+        in_logits = {node for found in logits.values() for node in found.nodes if node.op != Op.BROADCAST}
+        nodes = [node for node in nodes if node not in in_logits]
+        products = fusions.find_products(nodes, self._readers, self._gpu) if self._gpu else []
+        products_of = {member: each for each in products for member in each.members}
+        launched = [node for node in nodes if not self._is_on_demand(node)]
+        due = _after_their_last_launch(states, nodes, launched)
+        for node in launched:
+            if node in products_of:
+                self._launch_products(products_of.pop(node), products_of)
+            elif not self._is_launched(node):
+                self._launch_node(node)
+            for state in due[node]:  # At once, so that the layer's arrays can be freed.
+                self._array(state)
+        for node, found in logits.items():
+            [self._arrays[node]] = self._add(eager.Head(*found), list(map(self._array, found.inputs)), 1)
+
+    def _is_on_demand(self, node: Node) -> bool:
+        """Say whether the node is left to its readers, who compute it in a row kernel or take a view."""
+        if node.op in (Op.INPUT, Op.WEIGHT, Op.KV_APPEND, Op.CAUSAL_MASK, *LAYOUT):
+            return True
+        return self._gpu is not None and fusions.fits_a_row_kernel(node)
+
+    def _is_launched(self, node: Node) -> bool:
+        return node in self._stored or node in self._arrays or node in self._combined
+
+    _combined: frozenset[Node] = frozenset()
+
+    def _add(self, op: KernelOp | Eager, inputs: Sequence[int], outputs: int, **flags: bool) -> list[int]:
+        slots = [next(self._slots) for _ in range(outputs)]
+        if not isinstance(op, Eager):
+            inputs = [INTEGERS, *inputs]
+        self.launches.append(Launch(op, tuple(inputs), tuple(slots), **flags))
+        return slots
+
+    def _keep(self, node: Node, slot: int) -> None:
+        self._stored[node] = _Stored(slot, prod(sizes.row_shape(node)))
+
+    # Tuned kernels
+
+    def _launch_products(self, products: fusions.Products, waiting: dict[Node, fusions.Products]) -> None:
+        x, *routes = self._plain([products.x, products.routes] if products.routes else [products.x])
+        weights = [node for member in products.members for node in fusions.packed_weights(member)]
+        inputs = [x, *self._plain([*weights, *products.extras]), *routes]
+        [slot] = self._add(GemmLaunch(products.gemm, len(weights)), inputs, 1)
+        if products.combined:
+            self._keep(products.combined, slot)
+            self._combined |= set(products.members)
+        column, pitch = 0, sum(products.gemm.widths)
+        for member in products.members:
+            waiting.pop(member, None)
+            if not products.combined:
+                self._stored[member] = _Stored(slot, pitch, column, is_partial=products.gemm.may_split)
+                column += member.shape[-1]
+
+    def _launch_node(self, node: Node) -> None:
+        gpu = self._gpu
+        if gpu and node.op == Op.ATTENTION and (attention := fusions.find_attention(node, gpu)):
+            q, k, v = node.inputs[:3]
+            [queries] = self._plain([q], also=[*self._siblings[k], *self._siblings[v]])
+            sinks = self._plain(node.inputs[-1:]) if attention.sinks else []
+            after = dict.fromkeys((self._written[k], self._written[v]))
+            inputs = [queries, self._input(k), self._input(v), *sinks, *after]
+            self._keep(node, *self._add(attention, inputs, 1, uses_kv=True, ends_layer=True))
+        elif gpu and node.op == Op.DELTA_SCAN and (scan := fusions.find_delta_scan(node, gpu)):
+            slots = self._add(scan, self._plain(node.inputs), 2, ends_layer=True)
+            for result, index in self._results_of(node):
+                self._keep(result, slots[index])
+        else:
+            self._launch_eagerly(node)
+
+    def _results_of(self, node: Node) -> list[tuple[Node, int]]:
+        others = [reader for reader in self._readers[node] if reader.op == Op.RESULT]
+        return [(node, 0), *((reader, reader.attrs["index"]) for reader in others)]
+
+    # Row kernels
+
+    def _plain(self, nodes: Sequence[Node], also: Sequence[Node] = ()) -> list[int]:
+        """Return slots that hold just these nodes, aligned. The KV writes in ``also`` share their kernel."""
+        sources = list(map(sizes.same_rows, nodes))
+        for i, source in enumerate(sources):
+            stored = self._find(source)
+            if stored and not stored.is_plain(source):
+                sources[i] = Node(Op.RESHAPE, (source,), source.shape, source.dtype)  # Storing this makes a copy.
+        missing = [node for node in dict.fromkeys(sources) if node not in self._stored]
+        appends = [node for node in dict.fromkeys(also) if node not in self._written]
+        self._launch_rows([node for node in missing if not sizes.varying_axes(node)])
+        self._launch_rows([*filter(sizes.varying_axes, missing), *appends])
+        return [self._stored[node].slot for node in sources]
+
+    def _find(self, node: Node) -> _Stored | None:
+        """Return where a row kernel loads the node from, or ``None`` if it computes it."""
+        if node in self._stored or fusions.fits_a_row_kernel(node):
+            return self._stored.get(node)
+        axis, pitch = sizes.token_axis_of(node), prod(sizes.row_shape(node))
+        if node.op == Op.WEIGHT:
+            self.kernel_weights[slot := next(self._slots)] = node
+            self._stored[node] = _Stored(slot, pitch)
+            return self._stored[node]
+        slot = self._array(node)
+        if axis is not None:
+            if prod(node.shape[:axis]) > 1:
+                [slot] = self._add(eager.ToRows(axis), [slot], 1)
+            self.exact.add(slot)
+        elif sizes.varying_axes(node):
+            raise storing.unstorable(node)
+        is_state = node.op == Op.INPUT and node.attrs["slot"] < self._first_argument
+        self._stored[node] = _Stored(slot, pitch, is_aligned=is_state or node.op in _FRESH)
+        return self._stored[node]
+
+    def _launch_rows(self, targets: list[Node]) -> None:
+        if not targets:
+            return
+        assert self._gpu
+        roots = [each for node in targets for each in (node.inputs if node.op == Op.KV_APPEND else [node])]
+        nodes = list(ancestors(roots, lambda node: self._find(node) is not None))
+        if tables := [node for node in storing.tables(nodes, self._stored) if node not in roots]:
+            self._launch_rows(tables)
+            return self._launch_rows(targets)
+        computed = [node for node in nodes if node not in self._stored]
+        kept = storing.needed_later(computed, targets, self._readers) if sizes.varying_axes(roots[0]) else []
+        targets = [*kept, *targets]
+        slots: dict[int, int] = {}
+        operands = {}
+        for node in nodes:
+            if stored := self._stored.get(node):
+                operands[node] = Operand(slots.setdefault(stored.slot, len(slots)), *stored[1:])
+        signature = _signature(nodes, targets, operands)
+        if signature not in self._generated:
+            source = row_kernel.Source(targets, operands, storing.worth_sharing(computed))
+            self._generated[signature] = row_kernel.generate(source, self._gpu)
+        kernel = self._generated[signature]
+        appends = [node for node in targets if node.op == Op.KV_APPEND]
+        outputs = self._add(kernel, [*slots, *map(self._input, appends)], len(kernel.outputs), uses_kv=bool(appends))
+        for node, slot in zip((node for node in targets if node not in appends), outputs, strict=False):
+            self._keep(node, slot)
+        self._written |= dict.fromkeys(appends, outputs[-1])
+
+    def _write(self, append: Node) -> None:
+        """Launch a KV cache's writes, if nothing has yet."""
+        if append in self._written:
+            return
+        if self._gpu:
+            return self._launch_rows(list(self._siblings[append]))
+        inputs = [self._input(append), *map(self._array, append.inputs)]
+        [self._written[append]] = self._add(eager.WriteOnHost(), inputs, 1, uses_kv=True)
+
+    # Eager launches
+
+    def _input(self, node: Node) -> int:
+        number = node.attrs["slot"]
+        if number not in self.inputs:
+            self.inputs[number] = next(self._slots)
+        return self.inputs[number]
+
+    def _array(self, node: Node) -> int:
+        """Return the slot of the node as an ordinary array of its real shape."""
+        if node in self._arrays:
+            return self._arrays[node]
+        if node.op == Op.INPUT:
+            slot = self._input(node)
+        elif node.op == Op.WEIGHT:
+            self.weights[slot := next(self._slots)] = node
+        elif node.op == Op.KV_APPEND:
+            self._write(node)
+            inputs = [self._input(node), self._written[node]]
+            [slot] = self._add(eager.RowsInUse(node.shape[2]), inputs, 1, uses_kv=True, ends_layer=True)
+        elif self._comes_from_a_kernel(node):
+            [slot] = self._plain([node])
+            if sizes.varying_axes(node):
+                [slot] = self._add(eager.FromRows(node), [slot], 1)
+        else:
+            self._launch_eagerly(node)
+            return self._arrays[node]
+        self._arrays[node] = slot
+        return slot
+
+    def _comes_from_a_kernel(self, node: Node) -> bool:
+        """A layout op is a free view, unless it is all that remains of a far larger array."""
+        if node in self._stored:
+            return True
+        if not self._gpu or not node.inputs or not fusions.fits_a_row_kernel(node):
+            return False
+        if node.op in LAYOUT:
+            return not sizes.varying_axes(node) and any(map(sizes.varying_axes, node.inputs))
+        return sizes.token_axis_of(node) is not None or not sizes.varying_axes(node)
+
+    def _launch_eagerly(self, node: Node) -> None:
+        inputs = list(map(self._array, eager.operands(node)))
+        results = self._results_of(node)
+        uses_kv = any(sizes.is_as_long_as_a_cache(each) for each in node.inputs)
+        ends_layer = node.op in (Op.DELTA_SCAN, Op.CALL)
+        count = 1 + max(index for _, index in results)
+        slots = self._add(eager.Evaluate(node), inputs, count, uses_kv=uses_kv, ends_layer=ends_layer)
+        self._arrays |= {result: slots[index] for result, index in results}
+
+
+def _after_their_last_launch(
+    outputs: Sequence[Node], nodes: Sequence[Node], launched: Sequence[Node]
+) -> defaultdict[Node, list[Node]]:
+    """Return the outputs by the last of the ``launched`` nodes that each depends on."""
+    order = {node: i for i, node in enumerate(launched)}
+    last: dict[Node, int] = {}
+    for node in nodes:
+        last[node] = order.get(node, max((last.get(each, -1) for each in node.inputs), default=-1))
+    due = defaultdict(list)
+    for node in outputs:
+        if last[node] >= 0:
+            due[launched[last[node]]].append(node)
+    return due
+
+
+def _signature(nodes: Sequence[Node], targets: Sequence[Node], operands: dict[Node, Operand]) -> tuple[Any, ...]:
+    """Return all that a row kernel's code depends on, so that layers which are alike share it."""
+    numbers = {node: i for i, node in enumerate(nodes)}
+
+    def describe(node: Node) -> tuple[Any, ...]:
+        if node in operands:
+            return node.shape, node.dtype, operands[node]
+        attrs = None if node.op == Op.KV_APPEND else repr(node.attrs)
+        return node.shape, node.dtype, node.op, attrs, *(numbers[each] for each in node.inputs)
+
+    return *map(describe, nodes), *(numbers[node] if node in numbers else describe(node) for node in targets)

@@ -1,0 +1,233 @@
+"""Generate the kernels between a prompt's products: norms, RoPE, convolutions, routing, residuals and cache writes.
+
+A block computes all that one token needs. Its operands have their token axis first, so no stride depends on the number
+of tokens, and one kernel serves every length. Results that have no token axis get a plain grid.
+"""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from math import gcd, prod
+from typing import NamedTuple
+
+import mlx.core as mx
+
+from backend_cuda.compiler.codegen.body import THREADS, Body
+from backend_cuda.compiler.codegen.index import Coords, Index, flatten, unflatten, variable
+from backend_cuda.compiler.codegen.tiles import read, width_for
+from backend_cuda.compiler.codegen.values import Values
+from backend_cuda.compiler.frontend import token_axis
+from backend_cuda.compiler.ir.analysis import reduced_length, size
+from backend_cuda.compiler.ir.graph import Node, Op, Unsupported
+from backend_cuda.compiler.prompt import sizes
+from backend_cuda.runtime.launch import C_TYPES, Kernel, ceil_div
+from backend_cuda.runtime.probe import Gpu
+
+VECTOR_BYTES = 16
+MAX_WIDTH = 8
+"""The neighbours that a thread takes at once."""
+MIN_LANES = 8
+"""That share a row of a reduction. Fewer would read less than a cache line together."""
+
+
+class Operand(NamedTuple):
+    """Where a kernel finds a node that it loads."""
+
+    parameter: int
+    pitch: int
+    """Elements from one row of the token axis to the next."""
+    column: int = 0
+    is_aligned: bool = True
+    is_partial: bool = False
+    """Whether it may be a GEMM's partial sums."""
+
+
+class Source(NamedTuple):
+    """What a row kernel computes. ``targets`` are stored in order, or for a ``kv_append``, written into its buffer."""
+
+    targets: Sequence[Node]
+    operands: Mapping[Node, Operand]
+    shared: Collection[Node]
+    """Values that several stages read, and so are kept in shared memory."""
+
+
+@dataclass(frozen=True)
+class RowKernel:
+    """It takes the integers, the operands and the KV buffers. ``blocks`` is ``None`` for one block a token."""
+
+    kernel: Kernel
+    outputs: tuple[tuple[int | None, tuple[int, ...], mx.Dtype], ...]
+    """The rows for each token, the shape of a row and the type."""
+    partials: tuple[int, ...]
+    buffers: int
+    blocks: int | None
+    shared_bytes: int
+
+    def launch(self, arrays: Sequence[mx.array], max_tokens: int) -> list[mx.array]:
+        scalars = []
+        for parameter in self.partials:
+            *splits, rows, _ = arrays[1 + parameter].shape
+            scalars += [prod(splits), rows]
+        scalars += [buffer.shape[2] for buffer in arrays[len(arrays) - self.buffers :]]
+        return self.kernel(
+            arrays,
+            [shape if rows is None else (rows * max_tokens, *shape) for rows, shape, _ in self.outputs],
+            [dtype for _, _, dtype in self.outputs],
+            scalars,
+            blocks=(self.blocks or max_tokens,),
+            threads=THREADS,
+            shared=self.shared_bytes,
+        )
+
+
+def generate(source: Source, gpu: Gpu) -> RowKernel:
+    body = Body()
+    values = _RowValues(body, source)
+    stored = [node for node in source.targets if node.op != Op.KV_APPEND]
+    appends = [node for node in source.targets if node.op == Op.KV_APPEND]
+    is_fixed = any(not sizes.varying_axes(node) for node in stored)
+    for number, node in enumerate(stored):
+        (_store_fixed if is_fixed else _store_rows)(values, node, f"out{number}")
+    for number, node in enumerate(appends):
+        _append(values, node, number)
+    if body.shared_bytes > gpu.shared_bytes // 2 and source.shared:
+        return generate(source._replace(shared=()), gpu)
+    if body.shared_bytes > gpu.shared_bytes:
+        raise Unsupported("a sort or reduction too large for shared memory")
+    outputs = [(None if is_fixed else sizes.rows_per_token(node), sizes.row_shape(node), node.dtype) for node in stored]
+    outputs = outputs or [(None, (VECTOR_BYTES,), mx.uint8)]  # MLX needs an output, and later launches wait for it.
+    inputs = {operand.parameter: (node, operand) for node, operand in source.operands.items()}
+    text = _text(body, [inputs[i] for i in range(len(inputs))], appends, [each[2] for each in outputs], is_fixed)
+    partials = tuple(i for i in range(len(inputs)) if inputs[i][1].is_partial)
+    blocks = body.blocks if is_fixed else None
+    return RowKernel(Kernel("prompt", text, gpu), tuple(outputs), partials, len(appends), blocks, body.shared_bytes)
+
+
+def _text(
+    body: Body,
+    inputs: Sequence[tuple[Node, Operand]],
+    appends: Sequence[Node],
+    outputs: Sequence[mx.Dtype],
+    is_fixed: bool,
+) -> str:
+    pointers, scalars, start = ["const int* __restrict__ integers"], [], []
+    for i, (node, operand) in enumerate(inputs):
+        c_type = C_TYPES[node.dtype]
+        if operand.is_partial:
+            pointers.append(f"const void* __restrict__ sums{i}")
+            scalars += [f"int splits{i}", f"int rows{i}"]
+            start.append(f"const Partials<{c_type}> in{i}{{sums{i}, splits{i}, u64(rows{i}) * {operand.pitch}}};")
+        else:
+            pointers.append(f"const {c_type}* __restrict__ in{i}")
+    for i, node in enumerate(appends):
+        pointers.append(f"{C_TYPES[node.dtype]}* __restrict__ buffer{i}")
+        scalars.append(f"int capacity{i}")
+    pointers += [f"{C_TYPES[dtype]}* __restrict__ out{i}" for i, dtype in enumerate(outputs)]
+    lines = [
+        '#include "generated/partials.cuh"',
+        '#include "generated/sort.cuh"',
+        f'extern "C" __global__ void __launch_bounds__(THREADS) KERNEL({", ".join(pointers + scalars)}) {{',
+        "const u32 block = blockIdx.x, tokens = integers[0];",
+        "" if is_fixed else "if (block >= tokens) return;",
+        *start,
+        body.text(),
+        "}",
+    ]
+    return "\n".join(lines)
+
+
+_TOKEN = variable("block", token_axis.TOKENS, uniform=True)
+_TOKENS = variable("tokens", token_axis.TOKENS + 1, uniform=True)
+
+
+def _each_run(values: Values, node: Node, store: Callable[[Index, Coords, list[str]], None]) -> None:
+    """Compute the token's part of a node. ``store`` gets a row, the coordinates in it, and neighbouring values."""
+    body, axis = values.body, sizes.token_axis_of(node)
+    assert axis is not None
+    rows, shape = sizes.rows_per_token(node), sizes.row_shape(node)
+    width = width_for(rows * prod(shape), shape[-1]) if shape else 1
+    with body.stage(), body.loop((rows, *shape), width) as run:
+        row = _TOKEN * rows + run[0][0]
+        texts = [values.at(node, (*within[:axis], row, *within[axis:])) for _, *within in run]
+        store(row, run[0][1:], texts)
+
+
+def _store_rows(values: Values, node: Node, pointer: str) -> None:
+    shape = sizes.row_shape(node)
+
+    def store(row: Index, coords: Coords, texts: list[str]) -> None:
+        values.body.store(f"{pointer} + u64({row}) * {prod(shape)}", C_TYPES[node.dtype], flatten(coords, shape), texts)
+
+    _each_run(values, node, store)
+
+
+def _append(values: Values, node: Node, number: int) -> None:
+    rows, position = node.inputs
+
+    def store(token: Index, coords: Coords, texts: list[str]) -> None:
+        _, head, column = coords
+        row = f"(u64({head}) * capacity{number} + {values.at(position, ())} + {token})"
+        values.body.store(f"buffer{number} + {row} * {node.shape[3]}", C_TYPES[node.dtype], column, texts)
+
+    _each_run(values, rows, store)
+
+
+def _store_fixed(values: Values, node: Node, pointer: str) -> None:
+    body, width = values.body, gcd(*node.shape[-1:], MAX_WIDTH) if node.shape else 1
+    runs = size(node) // width
+    body.blocks = max(body.blocks, ceil_div(runs, THREADS))
+    with body.stage(), body.scope(f"if (const u32 run = block * THREADS + threadIdx.x; run < {runs})"):
+        first = variable("run", runs) * width
+        texts = [values.at(node, unflatten(first + i, node.shape)) for i in range(width)]
+        body.store(pointer, C_TYPES[node.dtype], first, texts)
+
+
+def _lanes(node: Node) -> tuple[int, int]:
+    """Spread the rows that one token reduces over the block."""
+    length = reduced_length(node)
+    rows = size(node) // token_axis.TOKENS if sizes.varying_axes(node) else size(node)
+    width = width_for(rows * length, length)
+    available = max(THREADS >> (rows - 1).bit_length(), MIN_LANES)
+    return min(1 << (length // width - 1).bit_length(), available), width
+
+
+class _RowValues(Values):
+    def __init__(self, body: Body, source: Source) -> None:
+        super().__init__(body, _lanes)
+        self._operands, self._shared = source.operands, set(source.shared)
+
+    def at(self, node: Node, coords: Coords) -> str:
+        if node not in self._shared:
+            return super().at(node, coords)
+        self._shared.remove(node)  # The stage that fills the tile computes it.
+        value = self.tiles.cached(node, coords)
+        self._shared.add(node)
+        return value
+
+    def is_loaded(self, node: Node) -> bool:
+        return node in self._operands
+
+    def pointer(self, node: Node, constant: bool = True) -> str:
+        return f"in{self._operands[node].parameter}"
+
+    def integer(self, node: Node) -> str:
+        return f"integers[{node.attrs['slot']}]"
+
+    def load(self, node: Node, coords: Coords) -> str:
+        operand, axis, shape = self._operands[node], sizes.token_axis_of(node), sizes.row_shape(node)
+        if prod(shape) >= 2**32:
+            raise Unsupported("an unquantized array of over 2^32 elements")
+        pointer = self.pointer(node)
+        if axis is not None:
+            pointer = self.body.let("auto", f"{pointer} + (u64({coords[axis]}) * {operand.pitch} + {operand.column})")
+            coords = (*coords[:axis], *coords[axis + 1 :])
+        width = gcd(operand.pitch, operand.column, MAX_WIDTH, VECTOR_BYTES // node.dtype.size)
+        return self._let(node, read(self.body, pointer, flatten(coords, shape), width if operand.is_aligned else 1))
+
+    def _scalar(self, node: Node, coords: Coords) -> str:
+        if counted := sizes.counted_scalar(node):
+            return self._let(node, str(_TOKENS * counted.factor + counted.extra))
+        return super()._scalar(node, coords)
+
+    def slice_start(self, start: int) -> Index | int:
+        from_the_end = token_axis.parse(start)
+        return _TOKENS + from_the_end.extra if from_the_end else start

@@ -1,0 +1,49 @@
+"""A prompt of any length, traced and built."""
+
+from typing import Any
+
+import mlx.core as mx
+
+from backend_cuda.compiler.frontend import token_axis
+from backend_cuda.compiler.ir.graph import Unsupported
+from backend_cuda.compiler.prompt.runner import PromptRunner
+from backend_cuda.compiler.prompt.sizes import check_sizes
+from backend_cuda.engine.trees import FlatFunction, unflatten
+from backend_cuda.kv.prompts import PromptSession
+from backend_cuda.kv.trace_prompt import trace_prompt
+from backend_cuda.runtime.probe import Gpu
+
+
+class PromptProgram:
+    """It serves the lengths that ``validity`` is left with."""
+
+    def __init__(
+        self,
+        function: FlatFunction,
+        session: PromptSession,
+        arrays: list[mx.array],
+        validity: token_axis.Validity,
+        gpu: Gpu | None,
+    ) -> None:
+        with token_axis.tracing(validity):
+            traced = trace_prompt(function, session, arrays)
+        first_argument = len(session.states)
+        results = function.without_arguments(traced.results, range(first_argument, first_argument + len(arrays)))
+        appends = [node for own in traced.appends for node in own]
+        states = [node for own in traced.states for node in own if node]
+        self.outputs = [*appends, *states, *results]
+        fewest_tokens = check_sizes(self.outputs, states, results)
+        validity.split_at(fewest_tokens)
+        if validity.real < fewest_tokens:
+            raise Unsupported("a prompt that is shorter than the slices that the model takes of it")
+        self.tree, self._specs, self._states = function.result_tree, traced.specs, traced.states
+        self.runner = PromptRunner(traced.appends, states, results, first_argument, gpu)
+
+    def run(self, session: PromptSession, arrays: list[mx.array], cache: Any) -> Any:
+        """Raises ``Unsupported``, having changed nothing, if the caches do not fit."""
+        buffers = session.buffers(self._specs)
+        inputs = [*session.states, *arrays, *(buffer for own in buffers for buffer in own)]
+        states, results, queued = self.runner(inputs, session.integers())
+        remaining = iter(states)
+        session.end(buffers, [[node and next(remaining) for node in own] for own in self._states], queued)
+        return unflatten(self.tree, iter(results), cache)

@@ -1,0 +1,94 @@
+"""Trace a prompt of any length on proxies of its caches."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+
+from backend_cuda.compiler.frontend import kv_axis, opaque_ops
+from backend_cuda.compiler.frontend.token_axis import TOKENS
+from backend_cuda.compiler.frontend.trace import trace
+from backend_cuda.compiler.ir.graph import Node, Unsupported
+from backend_cuda.kv import proxies
+from backend_cuda.kv.layers import CacheLayout, Spec
+from backend_cuda.kv.positions import KVGroup
+from backend_cuda.kv.prompts import PromptSession
+
+
+class TracedPrompt(NamedTuple):
+    appends: list[list[Node]]
+    """What is written into each KV cache's buffers."""
+    states: list[list[Node | None]]
+    """Each recurrent cache's new states."""
+    results: list[Node]
+
+    @property
+    def specs(self) -> dict[int, list[Spec]]:
+        return {i: [(node.shape, node.dtype) for node in nodes] for i, nodes in enumerate(self.appends)}
+
+
+def trace_prompt(
+    function: Callable[[list[Any], list[mx.array]], Sequence[mx.array]],
+    session: PromptSession,
+    arrays: Sequence[mx.array],
+) -> TracedPrompt:
+    """Return the graph of ``function(caches, arrays)``. Each array has the tokens along its second axis.
+
+    The inputs and the integers are as ``PromptSession`` lists them.
+    """
+    examples = [*session.states, *(mx.zeros((1, TOKENS, *x.shape[2:]), x.dtype) for x in arrays)]
+    appends: list[list[mx.array]] = []
+    states: list[list[mx.array | None]] = []
+
+    def prompt(inputs: list[mx.array], integers: list[mx.array]) -> list[mx.array]:
+        remaining, next_slot = iter(inputs), len(inputs)
+        groups = [
+            _TracedGroup(group._replace(tokens=TOKENS), kv_axis.SIZES[i], *integers[1 + 2 * i : 3 + 2 * i])
+            for i, group in enumerate(session.groups)
+        ]
+        kv, recurrent = [], []
+
+        def make(layout: CacheLayout) -> Any:
+            nonlocal next_slot
+            if layout.group is None:
+                recurrent.append(proxies.for_recurrent(layout, [spec and next(remaining) for spec in layout.specs]))
+                return recurrent[-1]
+            traced = groups[layout.group]
+            kv.append(proxies.for_kv(layout, traced, partial(traced.write, next_slot)))
+            next_slot += 6 if layout.packing else 2
+            return kv[-1]
+
+        results = function(proxies.build(session.layouts, make), list(remaining))
+        appends.extend(proxy.written() for proxy in kv)
+        states.extend(proxy.cache for proxy in recurrent)
+        arrays = [x for own in (*appends, *states) for x in own if x is not None]
+        if not all(isinstance(x, mx.array) for x in arrays):
+            raise Unsupported("a recurrent cache that holds more than arrays")
+        return [*arrays, *results]
+
+    nodes = iter(trace(prompt, examples, 1 + 2 * len(session.groups)))
+    return TracedPrompt(
+        [[next(nodes) for _ in own] for own in appends],
+        [[None if x is None else next(nodes) for x in own] for own in states],
+        list(nodes),
+    )
+
+
+class _TracedGroup(NamedTuple):
+    group: KVGroup
+    size: int
+    seen: mx.array
+    next_row: mx.array
+
+    def offset(self) -> mx.array:
+        return self.seen[None] if self.group.batch else self.seen.__copy__()
+
+    def write(self, first_slot: int, number: int, rows: mx.array) -> mx.array:
+        if len(rows) != 1:
+            raise Unsupported("a cache update that is not the step's tokens")
+        return opaque_ops.kv_append(rows, self.next_row, self.size, first_slot + number)
+
+    def mask(self, window: int | None, as_array: bool) -> mx.array | str:
+        window = window or self.group.window
+        return opaque_ops.causal_mask(self.next_row, self.size, window) if window or as_array else "causal"

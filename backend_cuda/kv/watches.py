@@ -1,0 +1,98 @@
+"""Notice when anyone else uses a cache that compiled programs are running on.
+
+The shim reports every access to a watched cache to :func:`touch`, which first has the session write everything back.
+
+Programs write into KV buffers in place, which is safe only while nothing else can see them. So a buffer is copied
+unless a session made it, and nobody has asked the cache for it since.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakSet
+
+import mlx.core as mx
+
+from backend_cuda.kv.positions import KVPosition, fields_of
+
+ATTRIBUTE = "_edge0_watch"
+"""Where a cache keeps its watch. Whatever could copy or list that attribute removes it first."""
+
+_EXPOSING = frozenset({"keys", "values", "__dict__", "__reduce__", "__reduce_ex__", "__getstate__"})
+
+watched = WeakSet[Any]()
+
+
+@dataclass
+class Flight:
+    """The results of a program's last run. Once they are computed, so are its writes, of which MLX knows nothing."""
+
+    stream: Any = None
+    results: list[mx.array] = field(default_factory=list)
+
+    def order_before(self, stream: Any = None) -> None:
+        """Put the run before later work on ``stream``, or with none, before all later work."""
+        if stream is None or (self.results and stream != self.stream):
+            mx.eval(self.results)
+
+
+@dataclass
+class Watch:
+    """A cache whose buffers nobody else has seen."""
+
+    flight: Flight
+    is_writable: bool = True
+    """Whether its arrays are whole buffers, rather than views."""
+    end_session: Callable[[], None] | None = None
+    """While a session holds the cache's arrays and counters, what writes them back."""
+    position: KVPosition | None = None
+
+
+def watch(cache: Any, new: Watch) -> None:
+    fields = fields_of(cache)
+    if ATTRIBUTE not in fields:
+        watched.add(cache)
+    fields[ATTRIBUTE] = new
+
+
+def watch_of(cache: Any) -> Watch | None:
+    return fields_of(cache).get(ATTRIBUTE)
+
+
+def is_owned(cache: Any) -> bool:
+    """Say whether a program may write into the cache's buffers."""
+    found = watch_of(cache)
+    return bool(found and found.is_writable)
+
+
+def touch(cache: Any, name: str, setting: bool) -> None:
+    """Prepare for someone to get or set an attribute of a watched cache."""
+    fields = fields_of(cache)
+    found = fields[ATTRIBUTE]
+    position = found.position if found.end_session else None
+    if name in _EXPOSING:
+        expose(cache)
+    elif name == "offset" and not setting and position and not position.group.batch:
+        position.write(fields)  # Hand-written loops read it at every step.
+    elif setting or name in fields:  # A method or a property reports what it reads.
+        settle(cache)
+
+
+def settle(cache: Any) -> None:
+    """Bring the cache's attributes up to date."""
+    found = watch_of(cache)
+    if found and found.end_session:
+        found.end_session()
+
+
+def expose(cache: Any) -> None:
+    """Settle the cache, and give up its buffers once they are written."""
+    settle(cache)
+    if found := fields_of(cache).pop(ATTRIBUTE, None):
+        watched.discard(cache)
+        found.flight.order_before()
+
+
+def expose_all() -> None:
+    for cache in list(watched):
+        expose(cache)
