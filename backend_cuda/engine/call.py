@@ -15,9 +15,9 @@ from backend_cuda.engine.guard.observer import Observer
 from backend_cuda.engine.program import StepProgram
 from backend_cuda.engine.prompt_program import PromptProgram
 from backend_cuda.engine.trees import FlatFunction, flatten
-from backend_cuda.kv import layers, sessions
+from backend_cuda.kv import layers, pacing, sessions
 from backend_cuda.kv.prompts import PromptSession
-from backend_cuda.runtime import backend, device, pacing
+from backend_cuda.runtime import backend, device
 from backend_cuda.runtime.probe import Gpu
 from backend_cuda.runtime.tracing import transforming
 

@@ -12,8 +12,8 @@ from backend_cuda.compiler import collectives
 from backend_cuda.compiler.ir.graph import MAX_TOKENS, Unsupported
 from backend_cuda.engine.call import Call, CallKind, Function, Prompt, Step
 from backend_cuda.engine.steps import Otherwise, Steps
-from backend_cuda.kv import layers
-from backend_cuda.runtime import backend, pacing
+from backend_cuda.kv import layers, pacing
+from backend_cuda.runtime import backend
 from backend_cuda.runtime.counters import count
 from backend_cuda.runtime.tracing import transforming
 

@@ -1,7 +1,7 @@
 """Keep the GPU busy while Python is still building a long prompt's graph, and never far behind it."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 from weakref import WeakSet
@@ -20,23 +20,29 @@ _crowding: WeakSet[Any] = WeakSet()
 class _Pace(threading.local):
     submitted: list[mx.array] | None = None
     products = period = 0
-    states: list[tuple[list[Any], list[Any]]]
+    also_ready: Callable[[], Iterable[mx.array]] = tuple
 
 
 _pace = _Pace()
 
 
+def is_paced(tokens: int) -> bool:
+    return tokens >= SHORTEST_PROMPT and device.target() is not None
+
+
 @contextmanager
-def paced(tokens: int, caches: Any) -> Iterator[None]:
-    """Submit a model's work as it is built, if the prompt is long. Elsewhere, ops stay lazy."""
-    before, _pace.products, _pace.period = _pace.submitted, 0, max(_PRODUCTS, _ROWS // max(tokens, 1))
-    _pace.submitted = [] if tokens >= SHORTEST_PROMPT and device.target() else None
-    lists = (getattr(cache, "cache", None) for cache in caches) if _pace.submitted is not None else ()
-    _pace.states = [(states, list(states)) for states in lists if type(states) is list]
+def paced(tokens: int, also_ready: Callable[[], Iterable[mx.array]]) -> Iterator[None]:
+    """Submit a model's work as it is built, if the prompt is long. Elsewhere, ops stay lazy.
+
+    ``also_ready`` gives further arrays for each submission.
+    """
+    before = _pace.submitted, _pace.also_ready
+    _pace.submitted, _pace.also_ready = [] if is_paced(tokens) else None, also_ready
+    _pace.products, _pace.period = 0, max(_PRODUCTS, _ROWS // max(tokens, 1))
     try:
         yield
     finally:
-        _pace.submitted, _pace.states = before, []
+        _pace.submitted, _pace.also_ready = before
 
 
 def crowd(owner: object) -> None:
@@ -50,16 +56,7 @@ def reached(x: mx.array) -> None:
         return
     _pace.products += 1
     if _crowding or _pace.products % _pace.period == 1:
-        mx.async_eval(x, *_new_states())
+        mx.async_eval(x, *_pace.also_ready())
         submitted.append(x)
         if len(submitted) > (1 if _crowding else 2):  # Queued work keeps its buffers.
             mx.eval(submitted.pop(0))
-
-
-def _new_states() -> Iterator[mx.array]:
-    """A convolution's state is a slice of the layer's whole input, which it keeps alive until it is copied."""
-    for states, seen in _pace.states:
-        for i, (state, known) in enumerate(zip(states, seen, strict=False)):
-            if state is not known and isinstance(state, mx.array):
-                states[i] = seen[i] = mx.contiguous(state)
-                yield states[i]

@@ -43,7 +43,7 @@ def _never_waiting(core: Any) -> Any:
 def _forward(original: Function) -> Function:
     import mlx.core as mx
 
-    from backend_cuda.runtime.pacing import paced
+    from backend_cuda.kv.pacing import paced
     from edge0_cuda_shims.for_edge0.decoder import ATTRIBUTE, Decoder
 
     @wraps(original)
