@@ -8,8 +8,18 @@ from types import SimpleNamespace
 
 import pytest
 from processes import TESTS, run
+from sharded_rank import STEPS
 
 from backend_cuda.runtime import backend, probe
+
+CASES = [
+    *(f"{name}:tensor:1:" for name in ("llama", "deepseek_v3", "qwen3_5")),
+    *(f"llama:tensor:1:{mishap}" for mishap in ("disagrees", "changes")),
+    "llama:tensor:3:declines",
+    "deepseek_v3:pipeline:1:",
+    *(f":function::{mishap}" for mishap in ("", "declines", "disagrees")),
+]
+REPLAYS = {"": STEPS, "changes": 2, "declines": 0, "disagrees": 0}
 
 
 def free_ports(count):
@@ -49,29 +59,30 @@ def launch(folder, selected, transport, ranks, *cases):
     return reports
 
 
-def check(reports, selected, cases):
-    for report in reports:
-        assert (report["backend"], report["size"]) == (selected, len(reports))
-        assert report["kernels" if selected == "cuda" else "reference"]
-        declined = [count for key, count in report["step"].items() if key.startswith("declined")]
-        assert sum(declined) == 4 * len(cases) * (len(reports) > 1), report["step"]  # Each case has four steps.
-        assert report["errors"] == dict.fromkeys(cases, pytest.approx(0, abs=1e-3))
+def check(ranks, selected):
+    """A case is ``model:kind:batch:mishap``, and the mishap befalls the last rank alone."""
+    for reports in ranks:
+        for case, report in reports.items():
+            counters, mishap = report["step"], case.rpartition(":")[2] if reports is ranks[-1] else ""
+            assert report["backend"] == selected
+            assert report["error"] < 1e-3, case
+            assert counters.get("replays", 0) == REPLAYS[mishap], (case, counters)
+            if len(ranks) > 1 and not mishap:
+                assert counters["launch: all_gather" if ":pipeline:" in case else "launch: all_sum"] >= STEPS
 
 
 def test_two_ranks_give_the_single_process_result(tmp_path):
-    cases = ["llama:tensor", "deepseek_v3:tensor", "qwen3_5:tensor", "deepseek_v3:pipeline"]
-    check(launch(tmp_path, "cpu", "ring", 2, *cases), "cpu", cases)
+    check(launch(tmp_path, "cpu", "ring", 2, *CASES), "cpu")
 
 
 @pytest.mark.gpu
 def test_one_nccl_rank(tmp_path):
-    check(launch(tmp_path, "cuda", "nccl", 1, "llama:tensor"), "cuda", ["llama:tensor"])
+    check(launch(tmp_path, "cuda", "nccl", 1, "llama:tensor:1:"), "cuda")
 
 
 @pytest.mark.gpu
 def test_two_ring_ranks_on_the_gpu(tmp_path):
-    cases = ["llama:tensor", "deepseek_v3:pipeline"]
-    check(launch(tmp_path, "cuda", "ring", 2, *cases), "cuda", cases)
+    check(launch(tmp_path, "cuda", "ring", 2, *CASES), "cuda")
 
 
 @pytest.fixture

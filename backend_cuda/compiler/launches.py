@@ -161,7 +161,9 @@ def _worth_repeating(nodes: Sequence[Node]) -> set[Node]:
         if node.op == Op.CACHE_WRITE:
             capacities[node] = node.shape[2]
         elif node.op not in _END_A_CACHE_S_LENGTH:
-            capacities |= {node: capacities[each] for each in node.inputs if capacities.get(each) in node.shape}
+            for each in node.inputs:
+                if capacities.get(each) in node.shape:
+                    capacities[node] = capacities[each]
     return constant | views | set(capacities)
 
 

@@ -104,6 +104,8 @@ def everything(x, indices):
     """x: [2, 4, 64], indices: [2, 4, 1]."""
     y, whole, written, heads = x * x, indices + 3, x + 1, x[None]
     written[:, 1:3, ::2] = y[:, :2, :32]
+    masked = x + 2
+    masked[x > 0] = y.flatten()
     packed, rope = mx.quantize(y), {"traditional": True, "scale": 0.5, "offset": 3}
     attend = mx.fast.scaled_dot_product_attention
     half, on_gpu = heads.astype(mx.bfloat16), mx.default_device() == mx.gpu
@@ -133,6 +135,10 @@ def everything(x, indices):
         ),
         *(attend(half, half, half, scale=0.1, mask=mask) for mask in (None, "causal", half[..., :4])),
         attend(heads[:, :, :1], heads, heads, scale=0.1, sinks=x[:, 0, 0]),
+        *(mx.fft.irfft(mx.conj(mx.fft.rfft(x))), mx.fft.fft(x).real, mx.fft.fft(x).imag, mx.hadamard_transform(x)),
+        *(*mx.divmod(whole, 2), mx.as_strided(x, (3, 5), (7, 2), 4), mx.searchsorted(mx.arange(3.0), x)),
+        *(mx.slice(x, indices[0, 0], [2], [2, 3, 5]), mx.slice_update(x, y[:, :1], indices[0, 0], [1])),
+        *(x.at[:, indices[0, :, 0]].maximum(y[:, :1]), masked),
         *packed,
         mx.dequantize(*packed),
         mx.dequantize(*mx.quantize(x, mode="mxfp4"), mode="mxfp4") if on_gpu else x,
@@ -148,6 +154,7 @@ def test_every_primitive_is_built_again(backend, path):
     assert RULES.keys() - listed <= {
         "BroadcastAxes",
         "NumberOfElements",
+        "StopGradient",
         *(() if backend == "gpu" else only_on_a_gpu),
     }
     mx.export_function(path, everything, *arrays)
@@ -174,7 +181,7 @@ def test_a_shapeless_mean(backend, path):
     assert ours_ran()
 
 
-@pytest.mark.parametrize("rest", [lambda y: y[:, ::-1], mx.hadamard_transform])
+@pytest.mark.parametrize("rest", [lambda y: y[:, ::-1], lambda y: y + mx.random.uniform(key=mx.random.key(0))])
 def test_a_graph_that_cannot_be_built_again_stays_as_it_is(cpu, path, rest):
     w, x = weights((32, 64), dtype=F32), normal((2, 64), F32)
     mx.export_function(path, lambda x: rest(mx.quantized_matmul(x, *w.packed)), x)

@@ -1,5 +1,6 @@
 """Turn a pure function of arrays and integers into a graph, through MLX's exporter."""
 
+import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
@@ -31,7 +32,7 @@ def trace(function: Function, arrays: Sequence[mx.array], integers: int = 0) -> 
 
     examples = [mx.array(0), *(mx.zeros(x.shape, x.dtype) for x in arrays), *(mx.array(0) for _ in range(integers))]
     try:
-        with opaque_ops.LOCK, _uncompiled():
+        with opaque_ops.LOCK, _uncompiled(), _without_custom_derivatives():
             stock.export_function(records.append, traced, *examples)
     except Unsupported:
         raise
@@ -67,6 +68,24 @@ def _uncompiled() -> Iterator[None]:
     finally:
         if next(calls) == 1:
             mx.enable_compile()
+
+
+@contextmanager
+def _without_custom_derivatives() -> Iterator[None]:
+    """Have each ``mx.custom_function`` show its ops, which MLX's exporter cannot list behind their wrapper."""
+    original = mx.custom_function.__call__
+
+    def call(self: mx.custom_function, *args: Any, **kwargs: Any) -> Any:
+        if not opaque_ops.is_recording():
+            return original(self, *args, **kwargs)
+        function = next(each for each in gc.get_referents(self) if each is not type(self))  # No attribute gives it.
+        return function(*args, **kwargs)
+
+    mx.custom_function.__call__ = call  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        mx.custom_function.__call__ = original  # type: ignore[method-assign]
 
 
 def _graph(records: Sequence[dict[str, Any]], tags: Sequence[opaque_ops.Tag], arrays: int) -> list[Node]:

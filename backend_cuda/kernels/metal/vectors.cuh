@@ -20,7 +20,7 @@ template <class T> using Element = typename Layout<T>::Element;
 
 template <class... A> constexpr int widest() {
   int width = 0;
-  ((width = most<int>(width, Layout<A>::WIDTH)), ...);
+  ((width = math::max<int>(width, Layout<A>::WIDTH)), ...);
   return width;
 }
 template <class... A> constexpr bool conform() {
@@ -102,7 +102,7 @@ struct alignas(sizeof(T) * (PACKED ? 1 : N == 3 ? 4 : N)) vec : inner::Component
   }
   template <class... A, enable_if_t<(sizeof...(A) > 1), int> = 0>
   constexpr vec(A... parts) : inner::Components<T, N>{} {
-    static_assert((most<int>(1, inner::Layout<A>::WIDTH) + ...) == N, "wrong number of components for this vector");
+    static_assert((math::max<int>(1, inner::Layout<A>::WIDTH) + ...) == N, "wrong number of components for this vector");
     int filled = 0;
     ((filled = append(filled, parts)), ...);
   }
@@ -119,7 +119,7 @@ struct alignas(sizeof(T) * (PACKED ? 1 : N == 3 ? 4 : N)) vec : inner::Component
 
  private:
   template <class A> constexpr int append(int at, A part) {
-    UNROLL for (int i = 0; i < most<int>(1, inner::Layout<A>::WIDTH); ++i) (*this)[at++] = T(inner::component(part, i));
+    UNROLL for (int i = 0; i < math::max<int>(1, inner::Layout<A>::WIDTH); ++i) (*this)[at++] = T(inner::component(part, i));
     return at;
   }
 };

@@ -46,6 +46,13 @@ def rope(x, dims=64, **options):
     return mx.fast.rope(x, dims, **{"traditional": False, "base": 100.0, "scale": 1.0, "offset": 3, **options})
 
 
+@mx.custom_function
+def with_own_gradient(x, power):
+    return x**power
+
+
+with_own_gradient.vjp(lambda _primals, cotangent, _output: cotangent)
+
 ROW, MATRIX, STACK, TAPS, STATE = values(64), values(5, 64), values(4, 5, 64), values(64, 3, 1), values(2, 4, 4, 8)
 PACKED = {
     (shape, format): weights(shape, format, mx.float32)
@@ -55,6 +62,8 @@ PACKED = {
 CASES = {
     "maps": lambda x, i: [mx.erf(x) * mx.tanh(x) - mx.sigmoid(x) / 3, mx.logaddexp(x, 0), mx.clip(x, -1, 1) ** 2],
     "roots": lambda x, i: [f(mx.abs(x)) for f in (mx.sqrt, mx.rsqrt, mx.log, mx.log2, mx.log10, mx.log1p)],
+    "angles": lambda x, i: [f(mx.tanh(x)) for f in (mx.tan, mx.sinh, mx.cosh, mx.arcsin, mx.arccos, mx.arctanh)],
+    "nans": lambda x, i: [mx.array_equal(mx.log(x), mx.log(y), equal_nan=True) for y in (x, -x)],
     "integers": lambda x, i: [i // 2, (i - 2) // 2, i % 3, i << 1, i >> 1, i & 1, i | 4, i ^ 3, (i > 0) & ~(i == 2)],
     "arange": lambda x, i: [mx.arange(9, 0, -2), mx.arange(0.5, 3, 0.25), mx.arange(4, dtype=mx.uint32) + i[0, 0]],
     "layout": lambda x, i: [x.T, x.swapaxes(0, 1).reshape(4, -1), mx.tile(x, (1, 2, 1)), mx.repeat(x, 2, 1)],
@@ -112,6 +121,7 @@ CASES = {
     ],
     "dequantize": lambda x, i: [mx.dequantize(*(each[i] for each in PACKED[(32, 64), "4bit-g64"].packed))],
     "delta": lambda x, i: [*delta(x, i, False, False), *delta(x, i, True, True)],
+    "custom_function": lambda x, i: [with_own_gradient(x, power=2)],
     "transparent": lambda x, i: [mx.contiguous(x), mx.depends(x + 1, [i]), mx.compile(lambda a: mx.exp(a) + a)(x)],
 }
 ARRAYS = [values(2, 4, 64, seed=2), mx.array([[3, 0, 2], [1, 2, 0]])]
@@ -128,6 +138,7 @@ def test_matches_mlx(name):
         assert (node.shape, node.dtype) == (got.shape, got.dtype) == (expected.shape, expected.dtype)
         np.testing.assert_allclose(exact(got), exact(expected), rtol=1e-4, atol=1e-5)
     nodes = walk(outputs)
+    assert "call" not in {node.op for node in nodes}
     for node, value in zip(nodes, reference.build(nodes)(ARRAYS, []), strict=True):
         assert (node.shape, node.dtype) == (value.shape, value.dtype), node
         if node.op == "map":
@@ -157,11 +168,12 @@ def test_equal_nodes_merge_and_idle_ones_go():
     ("function", "reason"),
     [
         (lambda x, i: [x + mx.random.normal(x.shape)], "RandomBits"),
-        (lambda x, i: [mx.fft.fft(x).real], "FFT"),
+        (lambda x, i: [mx.linalg.inv(x[0, :, :4], stream=mx.cpu)], "Inverse"),
+        (lambda x, i: [x.astype(mx.float64, stream=mx.cpu)], "float64"),
         (lambda x, i: [x if x.sum() > 0 else -x], "reads a value"),
         (lambda x, i: [mx.array(np.array(x + 1))], "reads a value"),
         (lambda x, i: [mx.array(memoryview(x))], "tracing raised"),
-        (lambda x, i: b"\x7fELF\xbe".decode(), "a custom kernel"),
+        (lambda x, i: b"\x7fELF\xbe".decode(), "a precompiled kernel"),
         (lambda x, i: [x * product(ROW, (32, 64)).sum().item()], "reads a value"),
         (lambda x, i: [mx.quantized_matmul(x, *mx.quantize(x[0]))], "weights change"),
     ],
