@@ -1,9 +1,11 @@
 """One rank of test_distributed.py: run each case, and report how far it is from a single process's result."""
 
+import functools
 import json
 import os
 import signal
 import sys
+import zlib
 from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
@@ -45,12 +47,16 @@ def decode(model, batch, changes=False):
     return np.concatenate(results, axis=1)
 
 
+@functools.cache
+def decode_alone(name, batch):
+    with mock.patch.dict(os.environ, EDGE0_STEP="0"):
+        return decode(tiny_models.build(name, **SIZES), batch)
+
+
 def model_case(group, name, kind, batch, changes):
-    whole, sharded = (tiny_models.build(name, **SIZES) for _ in range(2))
+    expected, sharded = decode_alone(name, batch), tiny_models.build(name, **SIZES)
     (sharded.shard if kind == "tensor" else sharded.model.pipeline)(group)
     mx.eval(sharded.parameters())
-    with mock.patch.dict(os.environ, EDGE0_STEP="0"):
-        expected = decode(whole, batch)
     backend_cuda.reset_stats()
     return decode(sharded, batch, changes), expected
 
@@ -63,10 +69,7 @@ def function_case(group):
         total = mx.distributed.all_sum(mx.abs(mx.abs(x) + 0))
         mx.distributed.all_sum(x * 100)
         largest, least = mx.distributed.all_max(x), mx.distributed.all_min(x, group=group)
-        if group.rank():
-            theirs = mx.distributed.recv(x.shape, x.dtype, peer)
-        else:
-            theirs = mx.distributed.send(x, peer)
+        theirs = mx.distributed.recv(x.shape, x.dtype, peer) if group.rank() else mx.distributed.send(x, peer)
         return mx.stack([*mx.distributed.all_gather(x[None]), theirs, least, largest, total])
 
     compiled, got, expected = backend_cuda.compile_step(step), [], []
@@ -90,7 +93,8 @@ def main(folder, transport, *cases):
                 got, expected = function_case(group)
             else:
                 got, expected = model_case(group, name, kind, int(batch), mishap == "changes")
-        reports[case] = backend_cuda.stats() | {"error": np.abs(got - expected).max() / np.abs(expected).max()}
+        error = np.abs(got - expected).max() / np.abs(expected).max()
+        reports[case] = backend_cuda.stats() | {"error": error, "bits": zlib.crc32(got.tobytes())}
     Path(folder, f"{group.rank()}.json").write_text(json.dumps(reports))
 
 

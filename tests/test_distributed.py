@@ -16,7 +16,7 @@ CASES = [
     *(f"{name}:tensor:1:" for name in ("llama", "deepseek_v3", "qwen3_5")),
     *(f"llama:tensor:1:{mishap}" for mishap in ("disagrees", "changes")),
     "llama:tensor:3:declines",
-    "deepseek_v3:pipeline:1:",
+    *(f"{name}:pipeline:1:" for name in ("deepseek_v3", "qwen3_5")),
     *(f":function::{mishap}" for mishap in ("", "declines", "disagrees")),
 ]
 REPLAYS = {"": STEPS, "changes": 2, "declines": 0, "disagrees": 0}
@@ -67,7 +67,8 @@ def check(ranks, selected):
             assert report["backend"] == selected
             assert report["error"] < 1e-3, case
             assert counters.get("replays", 0) == REPLAYS[mishap], (case, counters)
-            if len(ranks) > 1 and not mishap:
+            if len(ranks) > 1 and case.endswith(":"):
+                assert report["bits"] == ranks[0][case]["bits"], case  # Each rank samples for itself.
                 assert counters["launch: all_gather" if ":pipeline:" in case else "launch: all_sum"] >= STEPS
 
 

@@ -67,7 +67,7 @@ def _counts_in_place(kind: type) -> bool:
 class _Proxy:
     """Refuses whatever it does not model, so that ``hasattr`` and ``getattr`` cannot take another branch unnoticed."""
 
-    _ABSENT = ("bits", "group_size", "max_size", "keep")
+    _ABSENT: tuple[str, ...] = ("bits", "group_size", "max_size", "keep")
 
     def __new__(cls, *_: Any) -> "_Proxy":
         return object.__new__(cls)
@@ -127,6 +127,7 @@ class KVProxy(_Proxy):
 
 
 class RecurrentProxy(_Proxy):
+    _ABSENT = (*_Proxy._ABSENT, "keys")
     lengths = None
 
     def __init__(self, states: list[mx.array | None]) -> None:

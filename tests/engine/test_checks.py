@@ -5,9 +5,10 @@ import pytest
 import tiny_models
 from mlx_lm.models import cache as lm
 
+from backend_cuda.compiler import launches
 from backend_cuda.compiler.frontend.trace import trace
 from backend_cuda.compiler.ir import reference
-from backend_cuda.engine import agreement, program
+from backend_cuda.engine import agreement
 
 pytestmark = pytest.mark.usefixtures("cpu")
 
@@ -105,7 +106,7 @@ def test_the_body_of_a_compiled_function_may_run_only_in_the_trace(twins):
 def test_an_interrupted_compile_leaves_the_step_undone(twins, monkeypatch):
     pair = twins("qwen3_next")
     with monkeypatch.context() as patch:
-        patch.setattr(program, "_build", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+        patch.setattr(launches, "build", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
         with pytest.raises(KeyboardInterrupt):
             pair.model(tiny_models.tokens(1, 1), cache=pair.cache)
     assert pair.decode(2) == 2

@@ -51,6 +51,8 @@ def _reason(error: Exception) -> str:
         return f"the primitive {text.split()[-1]}"
     if isinstance(error, UnicodeDecodeError):  # MLX's exporter takes a kernel's image for text.
         return "a precompiled kernel"
+    if opaque_ops.HiddenKeys.__name__ in str(error):  # An op was given them, and lists its arguments' types.
+        return "the model reads a cache's 'keys'"
     if text.startswith(("[eval]", "[async_eval]")):
         return "the model reads a value of the step in Python"
     return f"tracing raised {type(error).__name__}: {text[:120]}"
