@@ -129,6 +129,21 @@ template <int N> DEVICE Vector<u32, N> load_once(const void* from) {
   return v;
 }
 
+// Store words with no branch, which the compiler would put around the work that makes them too.
+template <int N> DEVICE void store_if(bool condition, void* to, const Vector<u32, N>& v) {
+#define STORE(type, words, ...)                                                          \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global." type " [%1], " words "; }" \
+               ::"r"(int(condition)), "l"(to), __VA_ARGS__)
+  if constexpr (N == 4) {
+    STORE("v4.u32", "{%2,%3,%4,%5}", "r"(v.at[0]), "r"(v.at[1]), "r"(v.at[2]), "r"(v.at[3]));
+  } else if constexpr (N == 2) {
+    STORE("v2.u32", "{%2,%3}", "r"(v.at[0]), "r"(v.at[1]));
+  } else {
+    STORE("u32", "%2", "r"(v.at[0]));
+  }
+#undef STORE
+}
+
 // base + row * pitch in one instruction. Left to itself, the compiler hoists the product into two more registers.
 DEVICE const void* row_address(const void* base, u32 row, u32 pitch) {
   asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(base) : "r"(row), "r"(pitch));
@@ -161,14 +176,18 @@ template <int WORDS> DEVICE void cp_async_streaming(void* to, const void* from, 
 #undef STREAM
 }
 
-// The same for 4, 8 or 16 BYTES that several blocks may read. L2 fetches the 256 bytes around them. Needs sm_80.
-template <int BYTES> DEVICE void cp_async_prefetching(void* to, const void* from) {
-  const u32 address = static_cast<u32>(__cvta_generic_to_shared(to));
+// The same for 4, 8 or 16 BYTES that several blocks may read, or no copy unless it is `wanted`. L2 fetches the 256
+// bytes around them. Needs sm_80.
+template <int BYTES> DEVICE void cp_async_prefetching(void* to, const void* from, bool wanted) {
+#define COPY(level)                                                                                                 \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p cp.async." level ".shared.global.L2::256B [%0], [%1], %2; }" \
+               ::"r"(u32(__cvta_generic_to_shared(to))), "l"(from), "n"(BYTES), "r"(int(wanted)))
   if constexpr (BYTES == 16) {
-    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(address), "l"(from));
+    COPY("cg");
   } else {
-    asm volatile("cp.async.ca.shared.global.L2::256B [%0], [%1], %2;" ::"r"(address), "l"(from), "n"(BYTES));
+    COPY("ca");
   }
+#undef COPY
 }
 
 // Close a batch of copies, and wait until at most PENDING of this thread's batches are unfinished.
@@ -304,6 +323,9 @@ template <int USED, int ALL> DEVICE void wgmma_pin(float (&d)[ALL][4]) {
   UNROLL for (int j = 0; j < USED; ++j) asm volatile("" : D1(j)::"memory");
 }
 
+// Keep the compiler from computing a after the fence, which would make each wgmma wait for the one before.
+DEVICE void wgmma_pin(u32 (&a)[4]) { asm volatile("" : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3])); }
+
 // Hopper only: the two halves of `wgmma_commit_and_wait`.
 template <int = 0> DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int PENDING> DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
@@ -342,6 +364,13 @@ struct alignas(16) Mbarrier {
 
   DEVICE void init(u32 arrivals) { asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory"); }
   DEVICE void arrive() { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address()) : "memory"); }
+
+  // This takes no branch. One between two batches of `wgmma` can make the compiler run them all in turn.
+  DEVICE void arrive_if(bool condition) {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared.b64 _, [%0]; }" ::"r"(address()),
+                 "r"(int(condition))
+                 : "memory");
+  }
 
   // Arrive once this thread's `cp_async` copies so far are done.
   DEVICE void arrive_after_copies() { asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address()) : "memory"); }

@@ -167,7 +167,8 @@ class BoundGemm:
             ASSIGNMENTS=tuning.ASSIGNMENTS,
             BAND=tuning.BAND,
             SHARED=self.shared_bytes,
-            FENCE=True,
+            FENCE=False,
+            DRAIN=True,
         )
         lines = [
             '#include "generated/elements.cuh"' if gemm.epilogue else '#include "scalars.cuh"',

@@ -53,12 +53,17 @@ template <bool TRANS> Words4 ldmatrix(const Words4* row) {
 }
 
 template <int N> Vector<u32, N> load_once(const void* from) { return *static_cast<const Vector<u32, N>*>(from); }
+template <int N> void store_if(bool condition, void* to, const Vector<u32, N>& v) {
+  if (condition) *static_cast<Vector<u32, N>*>(to) = v;
+}
 inline const void* row_address(const void* base, u32 row, u32 pitch) { return (const u8*)base + u64(row) * pitch; }
 inline void cp_async(Words4* to, const void* from, bool valid) { *to = valid ? load_once<4>(from) : Words4{}; }
 template <int N> void cp_async_streaming(void* to, const void* from, bool valid) {
   *static_cast<Vector<u32, N>*>(to) = valid ? load_once<N>(from) : Vector<u32, N>{};
 }
-template <int BYTES> void cp_async_prefetching(void* to, const void* from) { cp_async_streaming<BYTES / 4>(to, from, true); }
+template <int BYTES> void cp_async_prefetching(void* to, const void* from, bool wanted) {
+  if (wanted) cp_async_streaming<BYTES / 4>(to, from, true);
+}
 inline void cp_async_commit() {}
 template <int> void cp_async_wait() {}
 inline void cp_async_wait_all() {}
@@ -109,6 +114,7 @@ void wgmma(float (&d)[ALL][4], const u32 (&a)[4], const Words4* b, bool add) {
 inline void wgmma_fence() {}
 template <int> void wgmma_commit_and_wait() {}
 template <int, class D> void wgmma_pin(D&) {}
+inline void wgmma_pin(u32 (&)[4]) {}
 inline void wgmma_commit() {}
 template <int> void wgmma_wait() {}
 
@@ -143,6 +149,9 @@ struct alignas(16) Mbarrier {
 
   void init(u32 arrivals) { state = {arrivals}; }
   void arrive() { ++state.arrived, state.release_if_full(); }
+  void arrive_if(bool condition) {
+    if (condition) arrive();
+  }
   void arrive_after_copies() { arrive(); }
   void wait(u32 parity) {
     while (state.round % 2 == parity) {

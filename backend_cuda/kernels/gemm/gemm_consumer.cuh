@@ -5,7 +5,7 @@
 #include "gemm/gemm_shared.cuh"
 
 using Decoder = Format::Rounded<H>;
-using Accumulators = float[WGMMA_TILES][TOKENS / 8][4];
+template <u32 WIDTH> using Accumulators = float[WGMMA_TILES][WIDTH / 8][4];
 
 // The same value in every lane. Knowing that, the compiler keeps wgmma's descriptors in uniform registers.
 DEVICE u32 uniform(u32 value) { return __shfl_sync(ALL_LANES, value, 0); }
@@ -68,22 +68,24 @@ struct Consumer {
       const Assignment& assignment = shared.assignments[at.assignment.slot];
       const u32 tokens = uniform(assignment.tile.tokens);
       if (!tokens) return;
-      Accumulators sums;
-      multiply_fewest<TOKENS>(assignment.tile, tokens, sums);
-      store(assignment, tokens, sums, out, out_width, finish);
+      run_narrowest<TOKENS>(assignment, tokens, out, out_width, finish);
       shared.assignment_ring.release(at.assignment.slot);
     }
   }
 
-  // Use the narrowest wgmma that holds the tile's tokens.
-  template <u32 WIDTH> DEVICE void multiply_fewest(const OutputTile& tile, u32 tokens, Accumulators& sums) {
+  // Use the narrowest wgmma that holds the tile's tokens. Each width has its own copy of `store` too, because the
+  // compiler runs out of registers where they share their accumulators.
+  template <u32 WIDTH, class Finish>
+  DEVICE void run_narrowest(const Assignment& assignment, u32 tokens, OUT* out, u32 out_width, Finish finish) {
     if constexpr (WIDTH > TOKEN_STEP) {
-      if (tokens <= WIDTH - TOKEN_STEP) return multiply_fewest<WIDTH - TOKEN_STEP>(tile, tokens, sums);
+      if (tokens <= WIDTH - TOKEN_STEP) return run_narrowest<WIDTH - TOKEN_STEP>(assignment, tokens, out, out_width, finish);
     }
-    multiply<WIDTH>(tile, sums);
+    Accumulators<WIDTH> sums = {};
+    multiply<WIDTH>(assignment.tile, sums);
+    store<WIDTH>(assignment, tokens, sums, out, out_width, finish);
   }
 
-  template <u32 WIDTH> DEVICE void multiply(const OutputTile& tile, Accumulators& sums) {
+  template <u32 WIDTH> DEVICE void multiply(const OutputTile& tile, Accumulators<WIDTH>& sums) {
     const u32 first_stage = uniform(tile.first_stage), end_stage = uniform(tile.end_stage);
     const u32 first_row = tile.weight_row + own_quad() * THREAD_COLUMNS;
     u32 previous_slot = 0;
@@ -100,15 +102,16 @@ struct Consumer {
         u32 a[2][WGMMA_TILES][4];
         weights.decode(step, a);
         if (step + 1 < DEPTH / 32) weights.load(stage, window, first_group, first_row, step + 1);
+        UNROLL for (u32 i = 0; i < 2 * WGMMA_TILES; ++i) wgmma_pin(a[i % 2][i / 2]);
         wgmma_fence();
         UNROLL for (u32 half = 0; half < 2; ++half) {
           const Words4* b = &stage.x[step / 2][0][step % 2 * 4 + 2 * half];
-          const bool add = step > 0 || half > 0 || k_stage > first_stage;
-          UNROLL for (u32 i = 0; i < WGMMA_TILES; ++i) wgmma<H, WIDTH / 8>(sums[i], a[half][i], b, add);
+          UNROLL for (u32 i = 0; i < WGMMA_TILES; ++i) wgmma<H, WIDTH / 8>(sums[i], a[half][i], b, true);
         }
         wgmma_commit_and_wait<1>();
-        if (step == 0 && k_stage > first_stage) shared.stage_ring.release(previous_slot);
+        if (!DRAIN && step == 0) shared.stage_ring.release(previous_slot, k_stage > first_stage);
       }
+      if (DRAIN) { wgmma_wait<0>(); shared.stage_ring.release(at.stage.slot); }
       if ((k_stage + 1) % WINDOW_STAGES == 0 || k_stage + 1 == end_stage) {
         shared.window_ring.release(at.window.slot);
         at.window.advance();
@@ -116,22 +119,21 @@ struct Consumer {
       previous_slot = at.stage.slot;
       at.stage.advance();
     }
-    wgmma_commit_and_wait<0>();
+    if (!DRAIN) wgmma_wait<0>();
     UNROLL for (u32 i = 0; i < WGMMA_TILES; ++i) wgmma_pin<WIDTH / 8>(sums[i]);
-    shared.stage_ring.release(previous_slot);
+    if (!DRAIN) shared.stage_ring.release(previous_slot);
   }
 
   // Of each eight tokens, lane t of a quad holds the sums of 2t and 2t + 1.
-  template <class Finish>
-  static DEVICE void store(const Assignment& assignment, u32 tokens, const Accumulators& sums, OUT* out, u32 out_width,
-                           Finish finish) {
+  template <u32 WIDTH, class Finish>
+  static DEVICE void store(const Assignment& assignment, u32 tokens, const Accumulators<WIDTH>& sums, OUT* out,
+                           u32 out_width, Finish finish) {
     const OutputTile tile = assignment.tile;
     const u32 first_column = own_quad() * THREAD_COLUMNS;
     if (first_column >= tile.columns) return;
     const u32 columns = WHOLE ? THREAD_COLUMNS : math::min(tile.columns - first_column, THREAD_COLUMNS);
     const u32 out_column = tile.out_column + first_column;
-    UNROLL for (u32 run = 0; run < TOKENS / 8; ++run) {
-      if (8 * run % TOKEN_STEP == 0 && 8 * run >= tokens) break;
+    UNROLL for (u32 run = 0; run < WIDTH / 8; ++run) {
       const u32 first_token = 8 * run + threadIdx.x % 4 * 2;
       const auto out_rows = *reinterpret_cast<const Vector<u32, 2>*>(&assignment.out_rows[first_token]);
       UNROLL for (u32 odd = 0; odd < 2; ++odd) {
@@ -141,21 +143,20 @@ struct Consumer {
           const u32 column = out_column + math::min(c, columns - 1);
           values[c] = finish(sum(c), sum(THREAD_ROWS - THREAD_COLUMNS + c), column, tile.expert);
         }
-        OUT* to = out + out_column + u64(out_rows.at[odd]) * out_width;
+        OUT* to = (OUT*)row_address(out + out_column, out_rows.at[odd], out_width * sizeof(OUT));
         store_columns(to, values, columns, first_token + odd < tokens);
       }
     }
   }
 
   static DEVICE void store_columns(OUT* to, const float (&values)[THREAD_COLUMNS], u32 columns, bool wanted) {
-    if constexpr (WHOLE && sizeof(OUT) == 2 && THREAD_COLUMNS > 1) {
-      Vector<u32, THREAD_COLUMNS / 2> pairs;
-      UNROLL for (u32 i = 0; i < THREAD_COLUMNS / 2; ++i) pairs.at[i] = round_pair<H>(values[2 * i], values[2 * i + 1]);
-      if (wanted) *reinterpret_cast<decltype(pairs)*>(to) = pairs;
-    } else if constexpr (WHOLE) {
-      Vector<OUT, THREAD_COLUMNS> all;
-      UNROLL for (u32 c = 0; c < THREAD_COLUMNS; ++c) all.at[c] = values[c];
-      if (wanted) *reinterpret_cast<decltype(all)*>(to) = all;
+    constexpr u32 WORDS = THREAD_COLUMNS * sizeof(OUT) / 4;
+    if constexpr (WHOLE && WORDS > 0) {
+      Vector<u32, WORDS> words;
+      UNROLL for (u32 i = 0; i < WORDS; ++i) {
+        words.at[i] = same<OUT, float> ? __float_as_uint(values[i]) : round_pair<H>(values[2 * i], values[2 * i + 1]);
+      }
+      store_if(wanted, to, words);
     } else {
       UNROLL for (u32 c = 0; c < THREAD_COLUMNS; ++c) {
         if (wanted && c < columns) to[c] = values[c];

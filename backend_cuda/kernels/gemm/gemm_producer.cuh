@@ -29,6 +29,27 @@ DEVICE bool is_aligned(const Operands& operands) {
 
 __device__ constexpr u32 next_power_of_two(u32 value) { return value <= 1 ? 1 : 2 * next_power_of_two((value + 1) / 2); }
 
+// A producer thread's share of a copy of PIECES from each of a tile's rows of weights: one piece of several rows.
+template <u32 PIECES> struct RowShare {
+  static constexpr u32 LANES = math::max(next_power_of_two(PIECES), PRODUCERS / QUADS);
+
+  static DEVICE u32 piece() { return threadIdx.x % LANES; }
+  static DEVICE bool has_piece() { return piece() < PIECES; }
+
+  // The consumers that read the thread's first row, and the column that it makes.
+  static DEVICE u32 quad() { return threadIdx.x / LANES; }
+  static DEVICE u32 column() { return quad() * THREAD_COLUMNS; }
+
+  // Call `body` with each row's matrix, and its distance from the first in that matrix and in shared memory.
+  template <class Body> static DEVICE void for_each_row(Body body) {
+    UNROLL for (u32 quads = 0; quads < QUADS; quads += PRODUCERS / LANES) {
+      UNROLL for (u32 r = 0; r < THREAD_ROWS; ++r) {
+        body(r / THREAD_COLUMNS, quads * THREAD_COLUMNS + r % THREAD_COLUMNS, r * QUADS + quads);
+      }
+    }
+  }
+};
+
 // ALIGNED is false only for a view that starts between two vector boundaries. That is rare, and is copied bytewise.
 template <bool ALIGNED> struct Producer {
   static constexpr u32 X_STRIDE = PRODUCERS / 8, X_COPIES = TOKENS / X_STRIDE;
@@ -46,7 +67,8 @@ template <bool ALIGNED> struct Producer {
     _Pragma("unroll 1") for (u32 work = blockIdx.x; assign(work); work += gridDim.x) {
       _Pragma("unroll 1") for (u32 stage = tile.first_stage; stage < tile.end_stage; ++stage) fill(stage);
     }
-    cp_async_wait_all();
+    cp_async_commit();
+    cp_async_wait<0>();
   }
 
   // Tell the consumers of the tile numbered `work`, and return whether there is one.
@@ -140,61 +162,60 @@ template <bool ALIGNED> struct Producer {
     at.stage.advance();
   }
 
-  // Start a copy of BYTES, of which only the first `needed` may exist.
-  template <int BYTES> static DEVICE void copy(void* to, const void* from, u32 needed = BYTES) {
+  // Start a copy of BYTES, of which only the first `existing` may be read.
+  template <int BYTES> static DEVICE void copy(void* to, const void* from, bool wanted, u32 existing = BYTES) {
     if constexpr (ALIGNED) {
-      cp_async_prefetching<BYTES>(to, from);
-    } else {
-      _Pragma("unroll 1") for (u32 i = 0; i < math::min(needed, u32(BYTES)); ++i) {
+      cp_async_prefetching<BYTES>(to, from, wanted);
+    } else if (wanted) {
+      _Pragma("unroll 1") for (u32 i = 0; i < math::min(existing, u32(BYTES)); ++i) {
         static_cast<u8*>(to)[i] = static_cast<const u8*>(from)[i];
       }
     }
   }
 
-  // Share out PIECES copies for each of the tile's rows of weights, and call `body` with this thread's.
-  template <u32 PIECES, class Body> DEVICE void for_own_pieces(Body body) const {
-    constexpr u32 LANES = math::max(next_power_of_two(PIECES), PRODUCERS / QUADS), STRIDE = PRODUCERS / LANES;
-    const u32 piece = threadIdx.x % LANES;
-    if (piece >= PIECES) return;
-    UNROLL for (u32 first_quad = 0; first_quad < QUADS; first_quad += STRIDE) {
-      const u32 quad = first_quad + threadIdx.x / LANES;
-      UNROLL for (u32 r = 0; r < THREAD_ROWS; ++r) {
-        const u32 column = quad * THREAD_COLUMNS + r % THREAD_COLUMNS;
-        if (column < tile.columns) body(sources[r / THREAD_COLUMNS], column, r, quad, piece);
-      }
-    }
-  }
-
-  DEVICE void copy_codes(Stage& to, u32 stage) const {
-    for_own_pieces<STAGE_PIECES>([&](const Matrix& source, u32 column, u32 r, u32 quad, u32 piece) {
-      const u32 in_row = stage * STAGE_PIECES + piece;
-      if (K % DEPTH != 0 && in_row >= ROW_PIECES) return;
-      const u8* row = source.codes + u64(column) * (16 * ROW_PIECES);
-      copy<16>(&to.codes[r][quad][swizzled_piece(piece, quad)], row + 16 * in_row);
+  // Each address below is one base for the thread plus a constant, which costs no instruction.
+  DEVICE void copy_codes(Stage& stage, u32 k_stage) const {
+    using Share = RowShare<STAGE_PIECES>;
+    constexpr u32 ROW_BYTES = 16 * ROW_PIECES;
+    const u32 piece = k_stage * STAGE_PIECES + Share::piece();
+    const bool inside = Share::has_piece() && (K % DEPTH == 0 || piece < ROW_PIECES);
+    const u32 offset = Share::column() * ROW_BYTES + 16 * piece;
+    const int columns_left = inside ? tile.columns - Share::column() : 0;
+    auto* to = &stage.codes[0][Share::quad()][swizzled_piece(Share::piece(), Share::quad())];
+    Share::for_each_row([&](u32 operand, u32 more_columns, u32 more_rows) {
+      const u8* from = sources[operand].codes + offset;
+      copy<16>(to + more_rows * STAGE_PIECES, from + more_columns * ROW_BYTES, int(more_columns) < columns_left);
     });
   }
 
-  DEVICE void copy_scales(Window& to, u32 window) const {
-    for_own_pieces<WINDOW_PITCH / SCALE_COPY_BYTES>([&](const Matrix& source, u32 column, u32 r, u32 quad, u32 piece) {
-      const u32 in_window = piece * SCALE_COPY_BYTES;
-      const int in_row = window * WINDOW_BYTES + in_window - window_offset(tile.weight_row + column);
-      if (in_row >= int(SCALE_ROW_BYTES)) return;
+  DEVICE void copy_scales(Window& window, u32 k_window) const {
+    using Share = RowShare<WINDOW_PITCH / SCALE_COPY_BYTES>;
+    const u32 in_window = Share::piece() * SCALE_COPY_BYTES;
+    const int columns_left = Share::has_piece() ? tile.columns - Share::column() : 0;
+    Share::for_each_row([&](u32 operand, u32 more_columns, u32 more_rows) {
+      const int before = window_offset(tile.weight_row + Share::column() + more_columns % 4);
+      const int in_row = k_window * WINDOW_BYTES + in_window - before;
+      const int offset = Share::column() * SCALE_ROW_BYTES + in_row;
+      const bool wanted = int(more_columns) < columns_left && in_row < int(SCALE_ROW_BYTES);
       UNROLL for (u32 plane = 0; plane < SCALE_PLANES; ++plane) {
-        const u8* row = (plane ? source.biases : source.scales) + u64(column) * SCALE_ROW_BYTES;
-        copy<SCALE_COPY_BYTES>(&to.bytes[plane][r][quad][in_window], row + in_row, SCALE_ROW_BYTES - in_row);
+        u8* to = &window.bytes[plane][0][Share::quad()][in_window];
+        const u8* from = (plane ? sources[operand].biases : sources[operand].scales) + offset;
+        copy<SCALE_COPY_BYTES>(to + more_rows * WINDOW_PITCH, from + more_columns * SCALE_ROW_BYTES, wanted,
+                               SCALE_ROW_BYTES - in_row);
       }
     });
   }
 
-  DEVICE void copy_x(Stage& to, u32 stage) const {
-    const u32 first_token = threadIdx.x / 8, piece = threadIdx.x % 8;
-    const H* start = operands.x + stage * DEPTH + 8 * piece;
-    UNROLL for (u32 i = 0; i < X_COPIES; ++i) {
-      const u32 token = first_token + i * X_STRIDE;
-      const H* row = static_cast<const H*>(row_address(start, x_rows[i], K * sizeof(H)));
+  DEVICE void copy_x(Stage& stage, u32 k_stage) const {
+    const u32 token = threadIdx.x / 8, piece = threadIdx.x % 8;
+    const int tokens_left = tile.tokens - token;
+    const H* first_row = operands.x + (k_stage * DEPTH + 8 * piece);
+    Words4* to = &stage.x[0][token][piece ^ token % 8];
+    UNROLL for (int i = 0; i < X_COPIES; ++i) {
+      const H* from = static_cast<const H*>(row_address(first_row, x_rows[i], K * sizeof(H)));
       UNROLL for (u32 part = 0; part < DEPTH / 64; ++part) {
-        const bool inside = K % DEPTH == 0 || stage * DEPTH + 64 * part < K;
-        if (token < tile.tokens && inside) copy<16>(&to.x[part][token][piece ^ first_token % 8], row + 64 * part);
+        const bool inside = K % DEPTH == 0 || k_stage * DEPTH + 64 * part < K;
+        copy<16>(to + 8 * (part * TOKENS + i * X_STRIDE), from + 64 * part, inside && i * int(X_STRIDE) < tokens_left);
       }
     }
   }

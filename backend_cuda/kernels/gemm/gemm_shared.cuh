@@ -71,9 +71,9 @@ template <u32 SLOTS> struct Ring {
     empty[threadIdx.x].init(CONSUMERS / 32);
   }
 
-  DEVICE void release(u32 slot) {
+  DEVICE void release(u32 slot, bool condition = true) {
     __syncwarp();
-    if (threadIdx.x % 32 == 0) empty[slot].arrive();
+    empty[slot].arrive_if(condition & (threadIdx.x % 32 == 0));
   }
 };
 
