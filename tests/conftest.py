@@ -80,6 +80,8 @@ backend = _backend_fixture("reference", "gpu")
 """The two backends as users get them: lazy, so fit for mx.compile and derivatives."""
 kernels = _backend_fixture("emulated", "emulated-sm75", "gpu", "gpu-sm75")
 """Every way to run the kernels."""
+main_kernels = _backend_fixture("emulated", "gpu")
+"""The same, less the path of sm_75."""
 everywhere = _backend_fixture("reference", "emulated", "emulated-sm75", "gpu", "gpu-sm75")
 
 

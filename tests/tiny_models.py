@@ -2,7 +2,9 @@
 
 import dataclasses
 import pkgutil
+from contextlib import contextmanager
 from importlib import import_module
+from unittest import mock
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -11,8 +13,9 @@ import numpy as np
 from mlx.utils import tree_flatten
 from mlx_lm.models.cache import make_prompt_cache
 
-from backend_cuda.kv.trace_step import sized, trace_step
 from backend_cuda.kv.sessions import Session
+from backend_cuda.kv.trace_step import sized, trace_step
+from backend_cuda.runtime import device
 
 VOCABULARY, WINDOW, LAYERS = 128, 8, 2
 
@@ -206,6 +209,13 @@ def build(name, dtype=mx.float32, quantized=True, seed=0, **overrides):
 
 def tokens(batch, length, seed=0):
     return mx.array(np.random.default_rng(seed).integers(0, VOCABULARY, (batch, length), np.uint32))
+
+
+@contextmanager
+def on_the_cpu():
+    """Run op by op in plain MLX, whichever backend is active."""
+    with mx.stream(mx.cpu), mock.patch.object(device, "target", return_value=None):
+        yield
 
 
 def prefilled(model, lengths=5):

@@ -118,22 +118,28 @@ class Step(Call):
 
 
 class Prompt(Call):
-    """Any number of ``tokens`` of one sequence. Each array among the arguments has them along its second axis."""
+    """Any number of ``tokens`` of one sequence.
+
+    The first ``per_token`` arrays among the arguments, by default all, have the tokens along their second axis.
+    """
 
     section = "prompt"
     recurs = True
 
-    def __init__(self, function: Function, args: Any, kwargs: Any, tokens: int) -> None:
+    def __init__(self, function: Function, args: Any, kwargs: Any, tokens: int, per_token: int | None) -> None:
         super().__init__(function, args, kwargs)
         if not self.cache:
             raise Unsupported("a cache that is not one of mlx-lm's")
         if tokens not in token_axis.ALL_LENGTHS:
             raise Unsupported(f"a prompt of no tokens, or of over {token_axis.ALL_LENGTHS[-1]:,}")
-        if any(x.shape[:2] != (1, tokens) for x in self.arrays):
+        by_token = self.arrays[:per_token]
+        if any(x.shape[:2] != (1, tokens) for x in by_token):
             raise Unsupported("a prompt with an argument that is not one row for each token")
         self.tokens, self.lengths = tokens, token_axis.ALL_LENGTHS
         self.reopen()
-        self.shapes = self.tree, *[(x.shape[2:], x.dtype) for x in self.arrays]
+        self._specs = [((1, token_axis.TOKENS, *x.shape[2:]), x.dtype) for x in by_token]
+        self._specs += [(x.shape, x.dtype) for x in self.arrays[len(by_token) :]]
+        self.shapes = self.tree, *self._specs
         self.key = self.shapes, self._session.signature, self.gpu
         self.offset = next(iter(self._session.integers()[1:]), None)
 
@@ -150,7 +156,7 @@ class Prompt(Call):
             mx.eval(_arrays_in(result))
         function, validity = FlatFunction(self.function, self.tree, observer), token_axis.Validity(self.tokens)
         try:
-            return PromptProgram(function, self._session, self.arrays, validity, self.gpu)
+            return PromptProgram(function, self._session, self._specs, validity, self.gpu)
         finally:
             self.lengths = validity.lengths
 

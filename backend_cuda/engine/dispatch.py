@@ -65,11 +65,18 @@ def call_step(
 
 
 def call_prompt(
-    steps: Steps, function: Function, roots: Sequence[Any], args: Any, kwargs: Any, tokens: int, cache: Any
+    steps: Steps,
+    function: Function,
+    roots: Sequence[Any],
+    args: Any,
+    kwargs: Any,
+    tokens: int,
+    cache: Any,
+    per_token: int | None = None,
 ) -> Any:
-    """The same for a call that adds any number of ``tokens`` to the ``cache`` of one sequence."""
+    """The same for a call that adds any number of ``tokens`` to the ``cache`` of one sequence. See ``Prompt``."""
     otherwise = partial(_prompt_op_by_op, partial(function, *args, **kwargs), tokens, cache)
-    return _serve(steps, partial(Prompt, function, args, kwargs, tokens), roots, otherwise)
+    return _serve(steps, partial(Prompt, function, args, kwargs, tokens, per_token), roots, otherwise)
 
 
 def _prompt_op_by_op(call: Callable[[], Any], tokens: int, cache: Any, why: str) -> Any:

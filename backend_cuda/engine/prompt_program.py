@@ -1,5 +1,6 @@
 """A prompt of any length, traced and built."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -9,6 +10,7 @@ from backend_cuda.compiler.ir.graph import Unsupported
 from backend_cuda.compiler.prompt.runner import PromptRunner
 from backend_cuda.compiler.prompt.sizes import check_sizes
 from backend_cuda.engine.trees import FlatFunction, unflatten
+from backend_cuda.kv.layers import Spec
 from backend_cuda.kv.prompts import PromptSession
 from backend_cuda.kv.trace_prompt import trace_prompt
 from backend_cuda.runtime.probe import Gpu
@@ -21,14 +23,14 @@ class PromptProgram:
         self,
         function: FlatFunction,
         session: PromptSession,
-        arrays: list[mx.array],
+        arguments: Sequence[Spec],
         validity: token_axis.Validity,
         gpu: Gpu | None,
     ) -> None:
         with token_axis.tracing(validity):
-            traced = trace_prompt(function, session, arrays)
+            traced = trace_prompt(function, session, arguments)
         first_argument = len(session.states)
-        results = function.without_arguments(traced.results, range(first_argument, first_argument + len(arrays)))
+        results = function.without_arguments(traced.results, range(first_argument, first_argument + len(arguments)))
         appends = [node for own in traced.appends for node in own]
         states = [node for own in traced.states for node in own if node]
         self.outputs = [*appends, *states, *results]

@@ -47,11 +47,16 @@ class PromptSession:
         self._vectors = positions.read_vectors(layers.supported_leaves(caches))
         self.layouts = tuple(map(self._describe, caches))
         self.groups = tuple(group.after.group._replace(tokens=0) for _, group in self._groups.values())
-        self.signature = self.layouts, self.groups
-        """Equal for sessions that one program can serve."""
         self.states = [x for cache in self._recurrent for x in states_of(fields_of(cache))]
         if any(x.shape[:1] != (1,) for x in self.states):
             raise Unsupported(UNEXPECTED)
+        self.dtypes = tuple(_dtypes(fields_of(cache)) for cache, _ in self._kv) if self.states else None
+        """Each KV buffer's type. A state that has widened makes later rows wider than the buffers that hold them.
+
+        With no state, the rows' own type is assumed, so that one program serves both empty and filled caches.
+        """
+        self.signature = self.layouts, self.groups, self.dtypes
+        """Equal for sessions that one program can serve."""
 
     def _describe(self, cache: Any) -> CacheLayout | None:
         if cache is None:
@@ -148,6 +153,10 @@ class PromptSession:
         for cache, own in zip(self._recurrent, states, strict=True):
             fields_of(cache)["cache"][:] = own
         mx.async_eval(views)  # Another thread could not evaluate them.
+
+
+def _dtypes(fields: Fields) -> tuple[mx.Dtype, ...] | None:
+    return None if fields["keys"] is None else tuple(buffer.dtype for buffer in buffers_of(fields))
 
 
 def _zeros(spec: Spec, capacity: int) -> mx.array:

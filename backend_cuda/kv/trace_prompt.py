@@ -31,13 +31,13 @@ class TracedPrompt(NamedTuple):
 def trace_prompt(
     function: Callable[[list[Any], list[mx.array]], Sequence[mx.array]],
     session: PromptSession,
-    arrays: Sequence[mx.array],
+    arguments: Sequence[Spec],
 ) -> TracedPrompt:
-    """Return the graph of ``function(caches, arrays)``. Each array has the tokens along its second axis.
+    """Return the graph of ``function(caches, arrays)``. ``arguments`` has the arrays' traced shapes.
 
     The inputs and the integers are as ``PromptSession`` lists them.
     """
-    examples = [*session.states, *(mx.zeros((1, TOKENS, *x.shape[2:]), x.dtype) for x in arrays)]
+    examples = [*session.states, *(mx.zeros(shape, dtype) for shape, dtype in arguments)]
     appends: list[list[mx.array]] = []
     states: list[list[mx.array | None]] = []
 
@@ -55,7 +55,8 @@ def trace_prompt(
                 recurrent.append(proxies.for_recurrent(layout, [spec and next(remaining) for spec in layout.specs]))
                 return recurrent[-1]
             traced = groups[layout.group]
-            kv.append(proxies.for_kv(layout, traced, partial(traced.write, next_slot)))
+            dtypes = session.dtypes[len(kv)] if session.dtypes else None
+            kv.append(proxies.for_kv(layout, traced, partial(traced.write, next_slot, dtypes)))
             next_slot += 6 if layout.packing else 2
             return kv[-1]
 
@@ -84,7 +85,8 @@ class _TracedGroup(NamedTuple):
     def offset(self) -> mx.array:
         return self.seen[None] if self.group.batch else self.seen.__copy__()
 
-    def write(self, first_slot: int, number: int, rows: mx.array) -> mx.array:
+    def write(self, first_slot: int, dtypes: Sequence[mx.Dtype] | None, number: int, rows: mx.array) -> mx.array:
+        rows = rows.astype(dtypes[number]) if dtypes else rows
         if len(rows) != 1:
             raise Unsupported("a cache update that is not the step's tokens")
         return opaque_ops.kv_append(rows, self.next_row, self.size, first_slot + number)

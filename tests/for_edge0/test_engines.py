@@ -100,9 +100,11 @@ def test_the_first_engine_of_a_process_is_compiled(backend, checkpoints, tier):
         engine.prefill([5, 6])
         for token in range(3):
             engine.step(token)
-        print(*backend_cuda.stats()["step"])
+        print(*backend_cuda.stats()["prompt"], *backend_cuda.stats()["step"])
         """
-    assert python(source, EDGE0_BACKEND=backend_cuda.stats()["backend"]).stdout.endswith("\ntraces replays\n")
+    assert python(source, EDGE0_BACKEND=backend_cuda.stats()["backend"]).stdout.endswith(
+        "\ntraces replays warm-up traces replays\n"
+    )
 
 
 @pytest.mark.parametrize("host", [1, 0.05], ids=["in RAM", "on disk"])

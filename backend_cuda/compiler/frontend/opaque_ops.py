@@ -24,6 +24,8 @@ from backend_cuda.ops.formats import NVFP4_RANGE, Format, cast, format_of
 from backend_cuda.runtime import stock
 from backend_cuda.runtime.replacement import Replacement, replacing
 
+_stock_arange = mx.arange
+
 LOCK = threading.RLock()
 """Held while MLX's functions are swapped."""
 
@@ -88,6 +90,7 @@ def swaps() -> Iterator[tuple[Any, str, Callable[..., Any]]]:
     yield mx, "quantized_matmul", _quantized_matmul
     yield mx, "gather_qmm", _gather_qmm
     yield mx, "dequantize", _dequantize
+    yield mx, "arange", _arange
     yield mx, "contiguous", lambda x, *_, **__: mx.stop_gradient(x)
     yield mx, "depends", _depends
     yield mx.fast, "rms_norm", _rms_norm
@@ -241,6 +244,11 @@ def _dequantize(
     format = format_of("dequantize", w, scales, biases, group_size, bits, mode)
     operands = (w, cast(scales, format.scale_dtype), cast(biases, format.scale_dtype))
     return _emit(Op.DEQUANTIZE, operands, kv_axis.true_shape(out), out.dtype, format=format)
+
+
+def _arange(*args: Any, **kwargs: Any) -> mx.array:
+    """Unlike MLX's other functions, it takes no subclass of ``int``."""
+    return _stock_arange(*(x.traced if type(x) is token_axis.Length else x for x in args), **kwargs)
 
 
 def _promoted(*arrays: mx.array | None) -> mx.Dtype:

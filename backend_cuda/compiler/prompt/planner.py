@@ -70,7 +70,9 @@ class Plan:
             self._write(node)
         self.states = list(map(self._array, states))
         self.results = list(map(self._array, results))
-        self.writes = list(self._written.values())
+        attended = {slot for each in self.launches if not isinstance(each.op, Eager) for slot in each.inputs}
+        self.writes = set(self._written.values()) - attended
+        """Outputs that stand for a write into a KV buffer, and that must be queued though no kernel reads them."""
 
     def _launch_all(self, nodes: list[Node], states: Sequence[Node], results: Sequence[Node]) -> None:
         logits = {node: found for node in results if (found := fusions.find_logits(node, self._readers))}
@@ -82,13 +84,18 @@ class Plan:
         due = _after_their_last_launch(states, nodes, launched)
         for node in launched:
             if node in products_of:
-                self._launch_products(products_of.pop(node), products_of)
+                self._launch_products(products_of[node])
             elif not self._is_launched(node):
                 self._launch_node(node)
-            for state in due[node]:  # At once, so that the layer's arrays can be freed.
-                self._array(state)
+            self._launch_states(due[node])
         for node, found in logits.items():
             [self._arrays[node]] = self._add(eager.Head(*found), list(map(self._array, found.inputs)), 1)
+
+    def _launch_states(self, states: list[Node]) -> None:
+        """A convolution's state is a few rows of a layer's input, which is kept until they are copied."""
+        self._plain([node for node in states if self._comes_from_a_kernel(node)])
+        for node in states:
+            self._array(node)
 
     def _is_on_demand(self, node: Node) -> bool:
         """Say whether the node is left to its readers, who compute it in a row kernel or take a view."""
@@ -97,9 +104,7 @@ class Plan:
         return self._gpu is not None and fusions.fits_a_row_kernel(node)
 
     def _is_launched(self, node: Node) -> bool:
-        return node in self._stored or node in self._arrays or node in self._combined
-
-    _combined: frozenset[Node] = frozenset()
+        return node in self._stored or node in self._arrays
 
     def _add(self, op: KernelOp | Eager, inputs: Sequence[int], outputs: int, **flags: bool) -> list[int]:
         slots = [next(self._slots) for _ in range(outputs)]
@@ -113,20 +118,19 @@ class Plan:
 
     # Tuned kernels
 
-    def _launch_products(self, products: fusions.Products, waiting: dict[Node, fusions.Products]) -> None:
+    def _launch_products(self, products: fusions.Products) -> None:
+        if (products.combined or products.members[0]) in self._stored:
+            return
         x, *routes = self._plain([products.x, products.routes] if products.routes else [products.x])
         weights = [node for member in products.members for node in fusions.packed_weights(member)]
         inputs = [x, *self._plain([*weights, *products.extras]), *routes]
         [slot] = self._add(GemmLaunch(products.gemm, len(weights)), inputs, 1)
         if products.combined:
-            self._keep(products.combined, slot)
-            self._combined |= set(products.members)
+            return self._keep(products.combined, slot)
         column, pitch = 0, sum(products.gemm.widths)
         for member in products.members:
-            waiting.pop(member, None)
-            if not products.combined:
-                self._stored[member] = _Stored(slot, pitch, column, is_partial=products.gemm.may_split)
-                column += member.shape[-1]
+            self._stored[member] = _Stored(slot, pitch, column, is_partial=products.gemm.may_split)
+            column += member.shape[-1]
 
     def _launch_node(self, node: Node) -> None:
         gpu = self._gpu

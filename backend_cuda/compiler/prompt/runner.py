@@ -76,35 +76,39 @@ class PromptRunner:
         self._buckets: dict[int, list[Callable[..., Sequence[mx.array]]]] = {}
 
     def _schedule(self, at_once: list[Launch], lazy: list[Launch], plan: Plan) -> list[_Step]:
-        urgent_runs = list(_runs(at_once, plan.exact))
-        runs = [*urgent_runs, *_runs(lazy, plan.exact)]
+        urgent = list(_runs(at_once, plan.exact))
+        runs = [*urgent, *_runs(lazy, plan.exact)]
         last_read = {slot: i for i, run in enumerate(runs) for each in run for slot in each.inputs}
-        for slot in plan.writes:
-            last_read[slot] = max(last_read.get(slot, 0), len(urgent_runs))
         last_read |= dict.fromkeys([*plan.states, *plan.results], len(runs))
-        steps, unqueued = [], []
+        steps: list[_Step] = []
+        live: list[int] = []
+        unqueued: list[int] = []
         for i, run in enumerate(runs):
-            step = self._step(run, lambda slot, i=i: last_read.get(slot, i) > i, plan.exact)  # type: ignore[misc]
-            step.freed = [slot for slot in dict.fromkeys(step.inputs) if last_read[slot] == i]
-            unqueued = [slot for slot in (*unqueued, *step.outputs) if last_read.get(slot, i) > i]
-            if i < len(urgent_runs) and (run[-1].ends_layer or i == len(urgent_runs) - 1):
+            made = [slot for each in run for slot in each.outputs]
+            step = self._step(run, [slot for slot in made if last_read.get(slot, i) > i or slot in plan.writes], plan)
+            live += step.outputs
+            unqueued = [
+                slot for slot in (*unqueued, *step.outputs) if last_read.get(slot, i) > i or slot in plan.writes
+            ]
+            if i < len(urgent) and (run[-1].ends_layer or i == len(urgent) - 1):
                 step.queued, unqueued = unqueued, []
+            step.freed = [slot for slot in live if last_read.get(slot, i) <= i and slot not in unqueued]
+            live = [slot for slot in live if slot not in step.freed]
             steps.append(step)
         return steps
 
-    def _step(self, run: list[Launch], is_read_later: Callable[[int], bool], exact: set[int]) -> _Step:
+    def _step(self, run: list[Launch], outputs: list[int], plan: Plan) -> _Step:
         if isinstance(run[0].op, Eager):
             return _Step(run[0].op, run[0].inputs, run[0].outputs)
         made = [slot for each in run for slot in each.outputs]
         inputs = list(dict.fromkeys(slot for each in run for slot in each.inputs if slot not in made))
-        outputs = list(filter(is_read_later, made))
         numbers = {slot: i for i, slot in enumerate([*inputs, *made])}
 
         def renumbered(slots: Sequence[int]) -> tuple[int, ...]:
             return tuple(numbers[slot] for slot in slots)
 
         own = tuple(Launch(each.op, renumbered(each.inputs), renumbered(each.outputs)) for each in run)
-        segment = _Segment(own, renumbered(outputs), is_replayed=exact.isdisjoint(inputs))
+        segment = _Segment(own, renumbered(outputs), is_replayed=plan.exact.isdisjoint(inputs))
         return _Step(self._segments.setdefault(segment, len(self._segments)), inputs, outputs)
 
     def _bind(self, max_tokens: int) -> list[Callable[..., Sequence[mx.array]]]:
@@ -140,7 +144,7 @@ class PromptRunner:
         for step in self._steps:
             arrays = [values[slot] for slot in step.inputs]
             outputs = functions[step.op](*arrays) if isinstance(step.op, int) else step.op(arrays, lengths)
-            values.update(zip(step.outputs, outputs, strict=False))
+            values.update(zip(step.outputs, outputs, strict=False))  # A call may return more than is read.
             del arrays, outputs
             if step.queued:
                 self._queue([values[slot] for slot in step.queued], in_flight, lengths.tokens)

@@ -41,9 +41,6 @@ def _never_waiting(core: Any) -> Any:
 
 
 def _forward(original: Function) -> Function:
-    import mlx.core as mx
-
-    from backend_cuda.kv.pacing import paced
     from edge0_cuda_shims.for_edge0.decoder import ATTRIBUTE, Decoder
 
     @wraps(original)
@@ -53,12 +50,19 @@ def _forward(original: Function) -> Function:
         decoder = getattr(self, ATTRIBUTE)
         if len(ids) == 1 and not self._prefill_active:
             return decoder(ids[0])
-        decoder.hand_back()
-        with paced(len(ids), self.cache):
-            mx.eval(logits := original(self, ids, intra_stage))
-        return logits
+        return decoder.prefill(ids, intra_stage)
 
     return forward
+
+
+def _layers(original: Function) -> Function:
+    from edge0_cuda_shims.for_edge0.prefill import call_layers
+
+    @wraps(original)
+    def __call__(self: Any, inputs: Any, cache: Any = None, input_embeddings: Any = None, **options: Any) -> Any:
+        return call_layers(original, self, inputs, {"cache": cache, "input_embeddings": input_embeddings, **options})
+
+    return __call__
 
 
 def _after_hand_back(original: Function) -> Function:
@@ -181,6 +185,8 @@ PATCHES = [
     CheckedPatch("edge0.engine.base", "sample", _sample, parameters=_SAMPLE),
     CheckedPatch("edge0.backends.mlx._impl.bailing_hybrid", "scaled_dot_product_attention", _attention),
     CheckedPatch("edge0.backends.mlx._impl.qwen3_next", "scaled_dot_product_attention", _attention),
+    CheckedPatch("edge0.backends.mlx._impl.bailing_hybrid", "BailingModel.__call__", _layers),
+    CheckedPatch("edge0.backends.mlx._impl.qwen3_5", "Qwen3_5TextModel.__call__", _layers),
     CheckedPatch("edge0.server.chat", "QueueServer.chat", _chat, parameters="self, req, on_token"),
 ]
 AROUND = {selector.MODULE: lambda: selector.reading_mlx(patch.module for patch in PATCHES)}

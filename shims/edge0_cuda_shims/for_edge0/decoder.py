@@ -1,13 +1,16 @@
-"""Run an engine's own ``_forward``, prerouter heads included, as one compiled step."""
+"""Run an engine's own ``_forward``, prerouter heads included, as compiled programs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import mlx.core as mx
 
 from backend_cuda.engine.call import CallKind
 from backend_cuda.engine.dispatch import call_step
+from backend_cuda.engine.history import WARMING_UP
 from backend_cuda.engine.steps import Steps
+from backend_cuda.runtime.counters import count
+from edge0_cuda_shims.for_edge0 import prefill
 from edge0_cuda_shims.for_edge0.state import ATTRIBUTES, Packed, State, put
 
 ATTRIBUTE = "_edge0_cuda_decoder"
@@ -20,6 +23,7 @@ class Decoder:
     def __init__(self, engine: Any, forward: Callable[..., mx.array]) -> None:
         self._engine, self._forward = engine, forward
         self._steps = Steps(ignore=(*ATTRIBUTES, "cache"))
+        self._prompts = Steps(ignore=ATTRIBUTES)
         self._held: list[Packed] = []
 
     def __call__(self, token: int) -> mx.array:
@@ -30,10 +34,23 @@ class Decoder:
         args = mx.array([token]), self._engine.cache, self._held[0]
         if self._opening:
             self._opening -= 1
+            count("step", WARMING_UP)
             logits, self._held = self._pure(*args)
         else:
             logits, self._held = call_step(self._steps, self._pure, (self._engine, self._forward), args, {}, _STEP)
         mx.async_eval(logits, [stacks for _, stacks in self._held])
+        return logits
+
+    def prefill(self, ids: Sequence[int], intra_stage: bool) -> mx.array:
+        """Return the last token's logits, computed."""
+        self.hand_back()
+        if len(ids) > 1:
+            with prefill.compiled_into(self._prompts):
+                logits = self._forward(self._engine, ids, intra_stage)
+        else:
+            count("prompt", "declined: one token, which Edge0's prerouter takes for a step")
+            logits = self._forward(self._engine, ids, intra_stage)
+        mx.eval(logits)
         return logits
 
     def hand_back(self) -> None:

@@ -9,7 +9,7 @@ from mlx.utils import tree_map
 
 from edge0_cuda_shims.for_edge0.surface import unknown
 
-Place = tuple[Any, str]
+Attribute = tuple[Any, str]
 Packed = tuple[str, list[mx.array]]
 """A layout, and one stack for each shape and dtype. Hundreds of small arrays would cost more than the step."""
 
@@ -27,7 +27,7 @@ class State:
         spec, self._stager = engine.cfg.moe_spec, engine._pg_stager
         owners = self._stager.state.owners if self._stager else ()
 
-        def on(find: Any, layers: Iterable[int], *names: str) -> list[Place]:
+        def on(find: Any, layers: Iterable[int], *names: str) -> list[Attribute]:
             return [(find(engine.model, layer), name) for name in names for layer in layers]
 
         if engine.name == "edge0-8b":
@@ -43,7 +43,7 @@ class State:
             raise unknown(f"it has a tier named {engine.name}")
         self.carried = shared + own if self._stager else []
 
-    def take(self, *groups: Sequence[Place]) -> list[Packed]:
+    def take(self, *groups: Sequence[Attribute]) -> list[Packed]:
         """Return each group, and leave Edge0 with no array of this step."""
         packed = [_pack([getattr(holder, name, None) for holder, name in places]) for places in groups]
         for module, name in self._on_modules:
@@ -55,7 +55,7 @@ class State:
         return packed
 
 
-def put(places: Sequence[Place], packed: Packed) -> None:
+def put(places: Sequence[Attribute], packed: Packed) -> None:
     """Give a group back to Edge0."""
     layout, stacks = packed
 

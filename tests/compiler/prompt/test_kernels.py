@@ -1,0 +1,100 @@
+"""A prompt's launches, against the same model on the CPU in float32."""
+
+import copy
+
+import mlx.core as mx
+import numpy as np
+import pytest
+import tiny_models
+from mlx_lm.models.cache import QuantizedKVCache, make_prompt_cache
+from mlx_lm.tuner.utils import linear_to_lora_layers
+from oracle import exact, normal
+from twins import Twins
+
+from backend_cuda.compiler.prompt.eager import Eager
+from backend_cuda.compiler.prompt.launches import GemmLaunch
+from backend_cuda.engine.dispatch import steps_of
+
+pytestmark = pytest.mark.usefixtures("uncompiled")
+
+TOLERANCES = {mx.float32: 1e-4, mx.float16: 5e-3, mx.bfloat16: 4e-2}
+
+
+def on_gpu_only(*values):
+    return pytest.param(*values, marks=pytest.mark.gpu)
+
+
+def check(model, dtype, lengths, make_cache=make_prompt_cache):
+    """Rounding may send a few tokens to another expert, so most rows must be close, rather than all."""
+    with mx.stream(mx.cpu):
+        wide = copy.deepcopy(model)
+        wide.set_dtype(mx.float32)
+        mx.eval(wide.parameters())
+    cache, wide_cache, errors = make_cache(model), make_cache(wide), []
+    for length in lengths:
+        tokens = tiny_models.tokens(1, length, length)
+        got = exact(model(tokens, cache=cache))
+        with tiny_models.on_the_cpu():
+            expected = exact(wide(tokens, cache=wide_cache))
+        errors += list(np.linalg.norm(got - expected, axis=-1)[0] / np.linalg.norm(expected, axis=-1)[0])
+        assert np.median(errors[-length:]) < TOLERANCES[dtype]
+    assert np.quantile(errors, 0.8) < 2 * TOLERANCES[dtype] and np.isfinite(errors).all()
+    assert Twins.counted("replays", "prompt") == len(lengths)
+    return [each for _, program in steps_of(model).programs.values() for each in program.runner.launches]
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        ("gpt_oss", mx.float16),
+        ("qwen3_5_moe", mx.float16),
+        on_gpu_only("llama", mx.bfloat16),
+        on_gpu_only("qwen3_moe", mx.bfloat16),
+        on_gpu_only("gemma3_text", mx.float16),
+        on_gpu_only("gemma2", mx.float32),
+        on_gpu_only("deepseek_v3", mx.float16),
+        on_gpu_only("mamba2", mx.float32),
+        on_gpu_only("lfm2", mx.float16),
+        on_gpu_only("gpt2", mx.float16),
+    ],
+)
+def test_a_first_prompt_and_follow_ups(main_kernels, name, dtype):
+    lengths = (11, 3) if main_kernels == "emulated" else (11, 3, 70, 2, 300)
+    check(tiny_models.build(name, dtype, head_dim=64), dtype, lengths)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss", "qwen3_5"])
+def test_the_path_of_older_gpus(kernels, name):
+    check(tiny_models.build(name, mx.float16, head_dim=64), mx.float16, (11, 40))
+
+
+@pytest.mark.gpu
+def test_a_quantized_cache(main_kernels):
+    model = tiny_models.build("llama", mx.float16, head_dim=64)
+    check(model, mx.float16, (20, 33), lambda model: [QuantizedKVCache(64, 8) for _ in model.layers])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("quantized", [True, False])
+def test_adapters_and_unquantized_layers(main_kernels, quantized):
+    model = tiny_models.build("llama", mx.float16, quantized, head_dim=64)
+    linear_to_lora_layers(model, 2, {"rank": 16, "scale": 2.0, "dropout": 0.0})
+    for module in model.modules():
+        if "lora_b" in module:
+            module.lora_b = normal(module.lora_b.shape, mx.float32) / 64
+    mx.eval(model.eval().parameters())
+    check(model, mx.float16, (20, 33))
+
+
+def test_a_layer_of_experts_is_ten_launches(main_kernels):
+    def launches(layers):
+        model = tiny_models.build("gpt_oss", mx.float16, head_dim=64, num_hidden_layers=layers)
+        model(tiny_models.tokens(1, 2), cache=make_prompt_cache(model))
+        [(_, program)] = steps_of(model).programs.values()
+        return [each.op for each in program.runner.launches]
+
+    two, four = launches(2), launches(4)
+    assert len(four) - len(two) == 2 * 10
+    assert sum(isinstance(op, Eager) for op in four) == sum(isinstance(op, Eager) for op in two)
+    assert sum(isinstance(op, GemmLaunch) and bool(op.gemm.epilogue) for op in four) == 4
