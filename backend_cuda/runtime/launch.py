@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import c_float
 from dataclasses import dataclass
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from typing import Any
 
 import mlx.core as mx
@@ -74,9 +74,13 @@ class Kernel:
     source: str
     gpu: Gpu
 
-    @cached_property
+    @property
     def image(self) -> jit.Image:
-        return jit.build(self.label, self.source, self.gpu.arch, ptx=self.gpu.ptx)
+        """Before Python 3.12, a ``cached_property`` would let only one thread at a time compile any kernel."""
+        built = vars(self)
+        if "image" not in built:
+            built["image"] = jit.build(self.label, self.source, self.gpu.arch, ptx=self.gpu.ptx)
+        return built["image"]
 
     def __call__(
         self,
@@ -120,10 +124,11 @@ class Kernel:
         Inputs reach the kernel row-contiguous unless ``contiguous`` is false, and aligned only to their element size.
         """
         x, y, z = (*blocks, 1, 1)[:3]
+        image = self.image
         return partial(  # It runs no Python, so no other thread can meet its trace half done.
             mx.fast.precompiled_cuda_kernel,
-            name=self.image.entry,
-            compiled_source=self.image.code,
+            name=image.entry,
+            compiled_source=image.code,
             output_shapes=shapes,
             output_dtypes=dtypes,
             scalars=[c_float(x).value if type(x) is float else x for x in scalars],  # MLX will not round them.
