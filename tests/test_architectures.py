@@ -6,7 +6,9 @@ import mlx.core as mx
 import pytest
 
 from backend_cuda.ops import plan
+from backend_cuda.ops.attention import CausalAttention
 from backend_cuda.ops.formats import Format
+from backend_cuda.ops.gated_delta import DeltaScan
 from backend_cuda.ops.layout import Layout, Selector
 from backend_cuda.ops.product import Product
 from backend_cuda.runtime import jit
@@ -57,15 +59,16 @@ def test_every_kernel_compiles(gpu):
     )
     kernels.append(kernel("scale_gradient", gpu, FORMAT=FORMATS[2 * turn], DOWN=dtype, ACROSS=mx.float32, TILE=128))
     half = mx.float16 if gpu.arch < 80 else mx.bfloat16
-    flags = {"CAUSAL": turn % 2 == 0, "MASKED": turn % 2 == 1, "SINKS": True, "MASK": mx.bool_}
-    tiles = {"QUERIES": 128, "KEYS": 32, "BLOCKS": 1, "HOPPER": gpu.hopper}
-    kernels.append(kernel("attention/attention", gpu, H=half, DK=96, DV=64, **tiles, **flags))
+    attention = CausalAttention(half, 6, 2, 96, 64, 0.1, 4096, True, 1).bind(16, gpu)
+    kernels += replace(attention, mask_dtype=mx.bool_ if turn % 2 else None).kernels
+    kernels += DeltaScan((mx.bfloat16,) * 6, 1, 2, 64, 64, turn % 2 == 0).bind(64, gpu).kernels
     packing = replace(format, scale_dtype=half) if format.mode == "affine" else format
     backward = plan.Problem(packing, half, half, False, 1, 2048, 512, 16384, 64, gathered=True)
     for problem in [*list(problems(format, dtype))[:3], backward]:
         layout = Layout(problem, (), (), Selector((), 1), Selector((), 1))
         kernels.append(Product(layout, plan.choose(problem, gpu), gpu).kernel)
-    assert {each.label for each in kernels} == {path.stem for path in jit.KERNELS.rglob("*.cu")}
+    needs_sm_80 = {"chunked_delta"} if gpu.arch < 80 else set()
+    assert {each.label for each in kernels} | needs_sm_80 == {path.stem for path in jit.KERNELS.rglob("*.cu")}
     assert all(each.image.code.startswith(FATBIN) for each in kernels)
 
 

@@ -1,26 +1,28 @@
-"""``mx.fast.scaled_dot_product_attention`` for prompts.
+"""Attention over a prompt: ``mx.fast.scaled_dot_product_attention``, and the op of compiled prompts.
 
 cuDNN takes tens of milliseconds to plan each new shape, and nearly every prompt has one. For heads wider than 128, and
 on sm_75, stock MLX holds every score in memory.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from math import prod
+from functools import lru_cache
 from typing import Any
 
 import mlx.core as mx
 
-from backend_cuda.ops.formats import FLOATS, cast
+from backend_cuda.ops.attention_launch import FULL_BUFFERS, AttentionLaunch
+from backend_cuda.ops.formats import FLOATS
 from backend_cuda.ops.numbers import on_device
 from backend_cuda.ops.plan import tensor_terms
 from backend_cuda.runtime import device, stock
-from backend_cuda.runtime.launch import Kernel, ceil_div, kernel
 from backend_cuda.runtime.probe import Gpu
 from backend_cuda.runtime.tracing import transforming
 
-_WIDEST, _QUERIES = 256, 128
-_NO_WINDOW = 2**30
+WIDEST_HEAD = 256
+"""The most that the kernel's registers hold."""
+_WIDEST_FOR_CUDNN = 128
+
+_launch = lru_cache(64)(AttentionLaunch)  # Every layer of a model asks for the same one.
 
 
 @dataclass(frozen=True)
@@ -42,50 +44,10 @@ class CausalAttention:
     position_slot: int
 
     def supports(self, gpu: Gpu) -> bool:
-        typed = self.dtype in FLOATS and not tensor_terms(self.dtype, gpu)
-        return typed and self.dk % 32 == self.dv % 64 == 0 and max(self.dk, self.dv) <= _WIDEST
+        return _kernel_takes(self.dtype, self.dk, self.dv, self.scale, gpu)
 
-    def bind(self, max_tokens: int, gpu: Gpu) -> "BoundAttention":
-        return BoundAttention(self, max_tokens, gpu)
-
-
-@dataclass(frozen=True)
-class BoundAttention:
-    """The launch for up to ``max_tokens`` tokens."""
-
-    op: CausalAttention
-    max_tokens: int
-    gpu: Gpu
-
-    @property
-    def kernels(self) -> tuple[Kernel, ...]:
-        op, gpu = self.op, self.gpu
-        step, resident = _tiles(op.dk + op.dv, gpu)
-        sizes = {"DK": op.dk, "DV": op.dv, "QUERIES": _QUERIES, "KEYS": step, "BLOCKS": resident}
-        flags = {"CAUSAL": True, "MASKED": False, "SINKS": op.sinks, "HOPPER": gpu.hopper}
-        return (kernel("attention/attention", gpu, **sizes, H=op.dtype, MASK=op.dtype, **flags),)
-
-    def __call__(
-        self,
-        q: mx.array,
-        k: mx.array,
-        v: mx.array,
-        integers: mx.array,
-        sinks: mx.array | None,
-        after: Sequence[mx.array] = (),
-    ) -> mx.array:
-        op = self.op
-        lengths = [self.max_tokens, k.shape[2], op.position_slot, op.window or _NO_WINDOW]
-        [y] = self.kernels[0](
-            [q, k, v, q, q if sinks is None else cast(sinks, op.dtype), integers, *(*after, q, q)[:2]],
-            [(self.max_tokens, op.heads, op.dv)],
-            [op.dtype],
-            [*lengths, op.heads // op.key_heads, 0, 0, 0, float(op.scale)],
-            blocks=(op.heads, ceil_div(self.max_tokens, _QUERIES), 1),
-            threads=2 * _QUERIES,
-            shared=4 * _tiles(op.dk + op.dv, self.gpu)[0] * (ceil_div(op.dk, 64) * 64 + op.dv),
-        )
-        return y
+    def bind(self, max_tokens: int, gpu: Gpu) -> AttentionLaunch:
+        return AttentionLaunch(**vars(self), max_tokens=max_tokens, gpu=gpu)
 
 
 def attention(q: mx.array, k: mx.array, v: mx.array, **options: Any) -> mx.array:
@@ -93,47 +55,53 @@ def attention(q: mx.array, k: mx.array, v: mx.array, **options: Any) -> mx.array
     out = stock.attention(q, k, v, **options)  # Unevaluated, it checks the arguments.
     if q.shape[2] < 2 or options.get("stream") is not None or not (gpu := device.target()) or transforming():
         return out
-    if options.get("window_size", -1) != -1:
+    (batch, heads, queries, dk), (_, key_heads, _, dv) = q.shape, v.shape
+    scale, sinks, window = float(options["scale"]), options.get("sinks"), options.get("window_size", -1)
+    mask = options.get("mask")
+    causal = isinstance(mask, str) and mask == "causal"
+    if isinstance(mask, str):
+        mask = None
+    if not causal and mask is None and gpu.arch >= 80 and max(dk, dv) <= _WIDEST_FOR_CUDNN:
+        return out  # The caller is an encoder or a diffusion model, whose shapes recur and so repay a plan.
+    if window != -1 and not (causal and window > 0):
         return out
-    mask, sinks = options.get("mask"), options.get("sinks")
-    causal, mask = (mask == "causal", None) if isinstance(mask, str) else (False, mask)
-    # With no mask, the caller is an encoder or a diffusion model, whose shapes recur and so repay a plan.
-    suits_cudnn = not causal and mask is None and gpu.arch >= 80 and max(q.shape[3], v.shape[3]) <= 128
-    if suits_cudnn or out.dtype != q.dtype or not _fits(q, k, v, causal, mask, gpu):
+    same_types = q.dtype == k.dtype == v.dtype == out.dtype
+    if not (same_types and _kernel_takes(q.dtype, dk, dv, scale, gpu) and _shapes_fit(q, k, v, causal, mask)):
         return out
-    (batch, heads, queries, dk), (_, key_heads, keys, dv) = q.shape, v.shape
-    mask = mask if mask is None or mask.dtype == mx.bool_ else mask.astype(q.dtype)
-    shape = (1, 1, 1, 1, *(() if mask is None else mask.shape))[-4:]
-    strides = [prod(shape[axis + 1 :]) * (shape[axis] > 1) for axis in range(3)]
-    step, resident = _tiles(dk + dv, gpu)
-    types = {"H": q.dtype, "MASK": q.dtype if mask is None else mask.dtype}
-    flags = {"CAUSAL": causal, "MASKED": mask is not None, "SINKS": sinks is not None, "HOPPER": gpu.hopper}
-    unread = on_device(0.0, q.dtype)
-    x = q.swapaxes(1, 2)  # Attention layers transpose before and after this, so neither needs a copy.
-    [y] = kernel(
-        "attention/attention", gpu, DK=dk, DV=dv, QUERIES=_QUERIES, KEYS=step, BLOCKS=resident, **types, **flags
-    )(
-        [x, k, v, *(unread if each is None else each for each in (mask, cast(sinks, q.dtype))), unread, unread, unread],
-        [(batch, queries, heads, dv)],
-        [q.dtype],
-        [queries, keys, -1, _NO_WINDOW, heads // key_heads, *strides, float(options["scale"])],
-        blocks=(heads, ceil_div(queries, _QUERIES), batch),
-        threads=2 * _QUERIES,
-        shared=4 * step * (ceil_div(dk, 64) * 64 + dv),
+
+    if mask is not None and mask.dtype != mx.bool_:
+        mask = mask.astype(q.dtype)
+    launch = _launch(
+        q.dtype,
+        heads,
+        key_heads,
+        dk,
+        dv,
+        scale,
+        window=None if window == -1 else window,
+        sinks=sinks is not None,
+        position_slot=FULL_BUFFERS,
+        max_tokens=queries,
+        gpu=gpu,
+        batch=batch,
+        causal=causal,
+        mask_dtype=None if mask is None else mask.dtype,
     )
-    return y.swapaxes(1, 2)
+    unread = on_device(0.0, q.dtype)
+    # Attention layers transpose before and after this, so neither swap needs a copy.
+    return launch(q.swapaxes(1, 2), k, v, unread, sinks, mask=mask).swapaxes(1, 2)
 
 
-def _tiles(width: int, gpu: Gpu) -> tuple[int, int]:
-    """Return the keys that a block takes at a time, and the blocks on a multiprocessor. Registers limit both."""
-    if gpu.hopper:
-        return (64, 2) if width <= 128 else (128 if width <= 320 else 64, 1)
-    return 64 if width <= 256 else 32, 1
+def _kernel_takes(dtype: mx.Dtype, dk: int, dv: int, scale: float, gpu: Gpu) -> bool:
+    """The scale must be positive, because each row's maximum is found before it is applied."""
+    on_tensor_cores = dtype in FLOATS and not tensor_terms(dtype, gpu)
+    return on_tensor_cores and dk % 32 == 0 and dv % 64 == 0 and max(dk, dv) <= WIDEST_HEAD and scale > 0
 
 
-def _fits(q: mx.array, k: mx.array, v: mx.array, causal: bool, mask: mx.array | None, gpu: Gpu) -> bool:
-    (batch, _, queries, dk), (_, _, keys, dv) = q.shape, v.shape
-    typed = q.dtype == k.dtype == v.dtype and q.dtype in FLOATS and not tensor_terms(q.dtype, gpu)
-    wide = dk % 32 == dv % 64 == 0 and max(dk, dv) <= _WIDEST and k.shape[:3] == v.shape[:3]
-    bounded = q.size * v.size > 0 and batch < 2**16 and batch * queries < 2**21 and not (causal and queries > keys)
-    return typed and wide and bounded and (mask is None or (mask.shape[-1:] == (keys,) and mask.size < 2**31))
+def _shapes_fit(q: mx.array, k: mx.array, v: mx.array, causal: bool, mask: mx.array | None) -> bool:
+    (batch, heads, queries, _), keys = q.shape, k.shape[2]
+    if not (q.size and v.size) or k.shape[:3] != v.shape[:3] or (causal and queries > keys):
+        return False
+    if mask is not None and (mask.shape[-1:] != (keys,) or mask.size >= 2**31):
+        return False
+    return batch * heads * (queries + 128) < 2**30  # Rows, padded to whole tiles, are counted in 32 bits.

@@ -9,9 +9,10 @@ import mlx.core as mx
 
 from backend_cuda.ops.autodiff import detached, or_zeros
 from backend_cuda.ops.formats import FLOATS, cast, require_float
+from backend_cuda.ops.gated_delta_launch import DeltaLaunch, result_dtypes
 from backend_cuda.runtime import device
 from backend_cuda.runtime.counters import count
-from backend_cuda.runtime.launch import Kernel, ceil_div, kernel
+from backend_cuda.runtime.launch import ceil_div
 from backend_cuda.runtime.probe import Gpu
 from backend_cuda.runtime.tracing import transforming
 
@@ -36,37 +37,8 @@ class DeltaScan:
     def supports(self, gpu: Gpu) -> bool:
         return self.dk <= WIDEST_KEY and all(dtype in FLOATS for dtype in self.dtypes)
 
-    def bind(self, max_tokens: int, gpu: Gpu) -> "BoundScan":
-        return BoundScan(self, max_tokens, gpu)
-
-
-@dataclass(frozen=True)
-class BoundScan:
-    """The launch for up to ``max_tokens`` tokens."""
-
-    op: DeltaScan
-    max_tokens: int
-    gpu: Gpu
-
-    @property
-    def kernels(self) -> tuple[Kernel, ...]:
-        op = self.op
-        types = dict(zip(("Q", "K", "V", "G", "BETA", "STATE"), op.dtypes, strict=True))
-        types["NEW_STATE"] = op.dtypes[5] if op.dtypes[5] == op.dtypes[0] else mx.float32
-        return (kernel("delta/gated_delta", self.gpu, **types, DK=op.dk, PER_CHANNEL=op.per_channel, MASKED=False),)
-
-    def __call__(
-        self, q: mx.array, k: mx.array, v: mx.array, g: mx.array, beta: mx.array, state: mx.array, integers: mx.array
-    ) -> list[mx.array]:
-        op = self.op
-        return self.kernels[0](
-            [q, k, v, g, beta, state, beta, integers],
-            [(self.max_tokens, op.heads, op.dv), state.shape],
-            _dtypes(q, state),
-            [0, op.key_heads, op.heads, op.dv],
-            blocks=(ceil_div(op.dv, 16), op.heads, 1),
-            threads=128,
-        )
+    def bind(self, max_tokens: int, gpu: Gpu) -> DeltaLaunch:
+        return DeltaLaunch(**vars(self), max_tokens=max_tokens, gpu=gpu)
 
 
 def gated_delta(
@@ -120,35 +92,20 @@ def reference(
 
 
 def _dtypes(q: mx.array, state: mx.array) -> tuple[mx.Dtype, mx.Dtype]:
-    return q.dtype, state.dtype if state.dtype == q.dtype else mx.float32
+    return result_dtypes(q.dtype, state.dtype)
 
 
-def _kernel(name: str, operands: Sequence[Any], **parameters: int) -> Kernel:
-    q, _, _, g, _, state, mask = operands
-    names = ("Q", "K", "V", "G", "BETA", "STATE")
-    return kernel(
-        f"delta/{name}",
-        device.target(),
-        **{key: operand.dtype for key, operand in zip(names, operands, strict=False)},
-        NEW_STATE=_dtypes(q, state)[1],
-        DK=q.shape[3],
-        PER_CHANNEL=g.ndim == 4,
-        MASKED=mask is not None,
-        **parameters,
-    )
+def _launch_for(operands: Sequence[Any]) -> DeltaLaunch:
+    *floats, mask = operands
+    q, _, v, g, _, _ = floats
+    (_, tokens, key_heads, dk), (heads, dv) = q.shape, v.shape[2:]
+    dtypes = tuple(each.dtype for each in floats)
+    return DeltaLaunch(dtypes, key_heads, heads, dk, dv, g.ndim == 4, tokens, device.target(), mask is not None)
 
 
 def _forward(*operands: Any) -> list[mx.array]:
     q, k, v, g, beta, state, mask = operands
-    (batch, tokens, key_heads, _), (heads, dv) = q.shape, v.shape[2:]
-    return _kernel("gated_delta", operands)(
-        [q, k, v, g, beta, state, beta if mask is None else mask, beta],
-        [v.shape, state.shape],
-        _dtypes(q, state),
-        [tokens, key_heads, heads, dv],
-        blocks=(ceil_div(dv, 16), heads, batch),
-        threads=128,
-    )
+    return _launch_for(operands)(q, k, v, g, beta, state, None, mask)
 
 
 _launch = mx.custom_function(detached(_forward))
@@ -162,7 +119,8 @@ def _gradients(operands: Sequence[Any], cotangents: Sequence[mx.array]) -> list[
     blocks = ceil_div(dv, rows)
     by_key = (batch, tokens, heads, blocks, dk)
     kept = (batch, heads, blocks, ceil_div(tokens, span) + span, rows, 64 * ceil_div(dk, 64))
-    d_q, d_k, d_v, d_g, d_beta, d_state, _ = _kernel("delta_gradient", operands, THREADS=threads, EACH=each)(
+    kernel = _launch_for(operands).kernel("delta_gradient", THREADS=threads, EACH=each)
+    d_q, d_k, d_v, d_g, d_beta, d_state, _ = kernel(
         [q, k, v, g, beta, state, beta if mask is None else mask, *map(cast, cotangents, _dtypes(q, state))],
         [by_key, by_key, v.shape, by_key if g.ndim == 4 else v.shape, v.shape, state.shape, kept],
         [mx.float32, mx.float32, v.dtype, mx.float32, mx.float32, state.dtype, mx.float32],

@@ -1,6 +1,7 @@
 """Attention over a prompt, against float64."""
 
 import inspect
+from dataclasses import replace
 
 import mlx.core as mx
 import numpy as np
@@ -10,16 +11,19 @@ from oracle import exact, normal
 
 import backend_cuda
 from backend_cuda.ops.attention import CausalAttention
+from backend_cuda.repairs.common import IS_EARLY
 from backend_cuda.runtime import device
+from backend_cuda.tuning.attention import SPLIT_ABOVE
 
 
-def operands(queries, keys, dk=64, dv=64, dtype=mx.float16, batch=1):
-    shapes = (batch, 4, queries, dk), (batch, 2, keys, dk), (batch, 2, keys, dv)
+def operands(queries, keys, dk=64, dv=64, dtype=mx.float16, batch=1, heads=4, key_heads=2):
+    shapes = (batch, heads, queries, dk), (batch, key_heads, keys, dk), (batch, key_heads, keys, dv)
     return [normal(shape, dtype, seed) for seed, shape in enumerate(shapes)]
 
 
 def expected(q, k, v, scale, mask=None, sinks=None):
-    q, k, v = exact(q), exact(k).repeat(2, 1), exact(v).repeat(2, 1)
+    group = q.shape[1] // k.shape[1]
+    q, k, v = exact(q), exact(k).repeat(group, 1), exact(v).repeat(group, 1)
     scores, (queries, keys) = scale * q @ k.swapaxes(2, 3), (q.shape[2], k.shape[2])
     if isinstance(mask, str):
         scores = np.where(np.tri(queries, keys, keys - queries), scores, -np.inf)
@@ -41,7 +45,8 @@ def check(arrays, **options):
 @pytest.mark.parametrize(("dk", "dv"), [(64, 64), (96, 64), (128, 128), (192, 192), (192, 128), (256, 256)])
 def test_causal(kernels, dk, dv):
     dtype = mx.float16 if kernels.endswith("75") or dk == 64 else mx.bfloat16
-    for queries, keys in ((2, 2), (70, 70), (5, 131), (140, 400)):
+    few_queries = [(2, 2), (5, 131)] if dk == 64 or kernels.startswith("gpu") else []  # They take another variant.
+    for queries, keys in [(70, 70), (140, 400), *few_queries]:
         check(operands(queries, keys, dk, dv, dtype), mask="causal")
 
 
@@ -81,16 +86,58 @@ def test_a_quantized_cache_attends_as_in_mlx_lm(backend, queries, mask):
 def test_what_the_kernel_lacks_stays_with_mlx(kernels):
     for arrays in (operands(1, 9), operands(9, 9, 80, 80), operands(9, 9, dtype=mx.float32), operands(9, 4)):
         mx.fast.scaled_dot_product_attention(*arrays, scale=0.2, mask="causal")
+    mx.fast.scaled_dot_product_attention(*operands(9, 9), scale=-0.2, mask="causal")
     assert not backend_cuda.stats()["kernels"]
 
 
-@pytest.mark.parametrize(("tokens", "position", "window"), [(5, 0, None), (40, 150, 70)])
-def test_lengths_as_data(kernels, tokens, position, window):
-    q, k, v = operands(tokens, position + tokens)
-    sinks = normal((4,), mx.float16)
-    buffers = [mx.pad(each, [(0, 0), (0, 0), (0, 9), (0, 0)], constant_values=mx.nan) for each in (k, v)]
-    bound = CausalAttention(mx.float16, 4, 2, 64, 64, 0.2, window, True, 2).bind(64, device.target())
-    got = bound(mx.contiguous(q[0].swapaxes(0, 1)), *buffers, mx.array([tokens, 0, position]), sinks, buffers[:1])
-    ages = mx.arange(position, position + tokens)[:, None] - mx.arange(position + tokens)
-    wanted = expected(q, k, v, 0.2, (ages >= 0) & (ages < (window or 2**30)), sinks)
-    np.testing.assert_allclose(exact(got)[:tokens], wanted[0].swapaxes(0, 1), atol=3e-3)
+@pytest.mark.skipif(IS_EARLY, reason="this MLX has no window_size")
+def test_a_window(kernels):
+    arrays, sinks = operands(70, 300), normal((4,), mx.float16)
+    got = mx.fast.scaled_dot_product_attention(*arrays, scale=0.2, mask="causal", window_size=150, sinks=sinks)
+    assert backend_cuda.stats()["kernels"] == {"attention": 1}
+    np.testing.assert_allclose(exact(got), expected(*arrays, 0.2, within(150, 70, 300), sinks), atol=3e-3)
+
+
+def within(window, queries, keys):
+    ages = np.arange(keys - queries, keys)[:, None] - np.arange(keys)
+    return mx.array((ages >= 0) & (ages < (window or keys)))
+
+
+def check_bound(op, gpu, max_tokens, tokens, position, spare_rows=9):
+    """Run with NaN in every row that is not in use, and return the outputs."""
+    keys = position + tokens
+    q, k, v = operands(tokens, keys, op.dk, op.dv, op.dtype, heads=op.heads, key_heads=op.key_heads)
+    sinks = normal((op.heads,), op.dtype) if op.sinks else None
+    buffers = [mx.pad(each, [(0, 0), (0, 0), (0, spare_rows), (0, 0)], constant_values=mx.nan) for each in (k, v)]
+    integers = mx.array([tokens, 0, position])
+    out = op.bind(max_tokens, gpu)(mx.contiguous(q[0].swapaxes(0, 1)), *buffers, integers, sinks, buffers[:1])
+    assert out.shape == (max_tokens, op.heads, op.dv)
+    got = exact(out[:tokens])
+    wanted = expected(q, k, v, op.scale, within(op.window, tokens, keys), sinks)[0].swapaxes(0, 1)
+    tolerance = 3e-3 if op.dtype == mx.float16 else 2e-2
+    np.testing.assert_allclose(got, wanted, rtol=tolerance, atol=tolerance)
+    return got
+
+
+@pytest.mark.parametrize(("tokens", "position"), [(1, 0), (5, 149), (100, 200)])
+def test_lengths_as_data(kernels, tokens, position):
+    check_bound(CausalAttention(mx.float16, 4, 2, 64, 64, 0.2, 150, True, 2), device.target(), 128, tokens, position)
+
+
+def test_split_keys_do_not_depend_on_the_capacity(kernels):
+    op, gpu = CausalAttention(mx.float16, 3, 1, 64, 64, 0.2, None, True, 2), replace(device.target(), processors=3)
+    alone, merged = (check_bound(op, gpu, 16, 7, 200, spare_rows) for spare_rows in (0, SPLIT_ABOVE))
+    assert np.array_equal(alone, merged)
+    assert backend_cuda.stats()["kernels"] == {"attention": 2, "merge_splits": 1}
+    check_bound(op, gpu, 16, 7, SPLIT_ABOVE + 100)
+
+
+@pytest.mark.parametrize(
+    ("heads", "key_heads", "width", "window", "sinks"),
+    [(32, 8, 128, None, False), (32, 4, 128, None, False), (16, 2, 256, None, False), (64, 8, 64, 128, True)],
+)
+def test_published_widths(gpu, heads, key_heads, width, window, sinks):
+    op = CausalAttention(mx.bfloat16, heads, key_heads, width, width, width**-0.5, window, sinks, 2)
+    for max_tokens, tokens, position in ((64, 61, 200), (1024, 700, 30), (32, 20, 5000)):
+        first, again = (check_bound(op, device.target(), max_tokens, tokens, position) for _ in range(2))
+        assert np.array_equal(first, again)

@@ -115,10 +115,58 @@ def test_derivatives(gpu):
         assert_accurate(ours, theirs)
 
 
-def test_the_length_as_data(kernels):
-    arrays = operands(1, 37, 2, 4, 128, 32, False, mx.bfloat16)
-    bound = DeltaScan(tuple(each.dtype for each in arrays), 2, 4, 128, 32, False).bind(64, device.target())
-    y, state = bound(*(each[0] for each in arrays[:5]), arrays[5], mx.array([37]))
-    expected_y, expected_state = loop(arrays, None)
-    assert_accurate(y[:37], expected_y[0], mx.bfloat16)
-    assert_accurate(state, expected_state, mx.float32)
+def assert_as_the_loop(results, arrays):
+    for ours, expected in zip(results, loop(arrays, None), strict=True):
+        assert_accurate(ours, expected)
+
+
+def scanned(arrays, max_tokens):
+    """Run one sequence with its length as data."""
+    q, _, v, g, _, state = arrays
+    op = DeltaScan(tuple(each.dtype for each in arrays), q.shape[2], v.shape[2], q.shape[3], v.shape[3], g.ndim == 4)
+    tokens = q.shape[1]
+    y, state = op.bind(max_tokens, device.target())(*(each[0] for each in arrays[:5]), state, mx.array([tokens]))
+    assert y.shape == (max_tokens, *v.shape[2:])
+    return y[None, :tokens], state
+
+
+BOTH_DECAYS = pytest.mark.parametrize("per_channel", [False, True], ids=["scalar", "per-channel"])
+
+
+@BOTH_DECAYS
+@pytest.mark.parametrize("tokens", [1, 150])
+def test_the_length_as_data(kernels, tokens, per_channel):
+    arrays = operands(1, tokens, 1, 2, 128, 32, per_channel, mx.bfloat16)
+    assert_as_the_loop(scanned(arrays, 256), arrays)
+    assert backend_cuda.stats()["kernels"] == {"gated_delta" if kernels.endswith("75") else "chunked_delta": 1}
+
+
+@BOTH_DECAYS
+@pytest.mark.parametrize("decays", [[1], [0], [0, 1, 1, 1], [1e-30, 1e-3, 0.9]], ids=str)
+def test_one_repeated_key_under_extreme_decays(kernels, decays, per_channel):
+    q, k, v, g, beta, state = operands(1, 40, 1, 1, 128, 32, per_channel, mx.bfloat16)
+    k = rounded(np.broadcast_to(exact(k)[:, :1] / np.linalg.norm(exact(k)[0, 0]), k.shape), k.dtype)
+    g = rounded(np.random.default_rng(3).choice(decays, g.shape), g.dtype)
+    arrays = q, k, v, g, mx.ones_like(beta), state
+    assert_as_the_loop(gated_delta(*arrays), arrays)
+
+
+@BOTH_DECAYS
+def test_a_batch_of_unaligned_views(kernels, per_channel):
+    arrays = operands(2, 21, 2, 2, 128, 64, per_channel, mx.bfloat16)
+    views = [mx.concatenate([each.flatten()[:1], each.flatten()])[1:].reshape(each.shape) for each in arrays]
+    assert_as_the_loop(gated_delta(*views), arrays)
+
+
+def test_float32_keys_of_a_half_precision_model(kernels):
+    q, k, v, g, beta, state = operands(1, 21, 1, 1, 64, 32, True, mx.float32)
+    arrays = q, k, v.astype(mx.float16), g, beta, state
+    assert_as_the_loop(gated_delta(*arrays), arrays)
+
+
+@pytest.mark.parametrize(("heads", "per_channel"), [(32, False), (16, True)], ids=["qwen3.5", "ling"])
+def test_published_widths(gpu, heads, per_channel):
+    arrays = operands(1, 700, 16, heads, 128, 128, per_channel, mx.bfloat16)
+    first, again = scanned(arrays, 1024), scanned(arrays, 1024)
+    assert_as_the_loop(first, arrays)
+    assert all(np.array_equal(exact(a), exact(b)) for a, b in zip(first, again, strict=True))

@@ -1,0 +1,46 @@
+"""How attention over a prompt is tiled."""
+
+from dataclasses import dataclass
+
+from backend_cuda.runtime.launch import ceil_div
+from backend_cuda.runtime.probe import Gpu
+
+TALL_ROWS, SHORT_ROWS = 128, 64
+MAX_STAGES = 2
+SPLIT_ABOVE = 2048
+MIN_SPLIT = 256
+MAX_SPLITS = 16
+MERGE_THREADS = 128
+_BARRIER_BYTES = 1024
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A block scores ``rows`` queries against ``keys`` keys at a step, and holds ``stages`` steps' keys and values."""
+
+    rows: int
+    keys: int
+    stages: int
+    wgmma: bool
+    extra: tuple = (("FENCE", 0), ("TURNS", 1), ("RS", 0), ("EARLY", 1))
+
+    @property
+    def threads(self) -> int:
+        return 2 * self.rows + 128 * self.wgmma
+
+    def shared_bytes(self, dk: int, dv: int) -> int:
+        padded = ceil_div(dk, 64) * 64
+        queries, stages = 2 * self.rows * padded, 2 * self.stages * self.keys * (padded + dv)
+        return queries + stages + _BARRIER_BYTES if self.wgmma else max(queries, stages)
+
+
+def tiling(rows: int, sequences: int, dk: int, dv: int, window: int | None, gpu: Gpu) -> Tiling:
+    fills_gpu = sequences * ceil_div(rows, SHORT_ROWS) > gpu.processors
+    tile_rows = TALL_ROWS if fills_gpu else SHORT_ROWS
+    if not gpu.hopper:
+        return Tiling(tile_rows, 64 if dk + dv <= 256 and max(dk, dv) <= 192 else 32, 2, False)
+    return Tiling(tile_rows, 128 if dk <= 192 and dv <= 128 else 64, MAX_STAGES, True)
+
+
+def max_splits(tiles: int, gpu: Gpu) -> int:
+    return max(1, min(gpu.processors // tiles, MAX_SPLITS))
