@@ -33,7 +33,7 @@ FLAGS += " -fno-sanitize-recover" + (" -mf16c -mfma -ffp-contract=off" if platfo
 ENTRY = """
 extern "C" int arity() { return emulator::arity(KERNEL); }
 extern "C" int launch(void** values, const dim3* sizes, unsigned shared) {
-  return emulator::launch([] { emulator::call(KERNEL); }, values, sizes, shared);
+  return emulator::LAUNCH([] { emulator::call(KERNEL); }, values, sizes, shared);
 }
 """
 _libraries, _homes = {}, {}
@@ -44,7 +44,10 @@ def _build(label, source, arch, ptx=False):
     twin = f'#include "scalars.cuh"\n{(HERE / "ptx.h").read_text()}'
     text = f"#define __CUDA_ARCH__ {arch}0\n{(HERE / 'cuda.h').read_text()}"
     text += (HERE / "lanes.h").read_text() * ("metal/prelude.cuh" in source)
-    text += jit.expand(twin + source, skip=("ptx.cuh",)) + ENTRY
+    is_megakernel = '#include "megakernel/' in source
+    text += (HERE / "overtaking.h").read_text() * is_megakernel
+    text += jit.expand(twin + source, skip=("ptx.cuh",))
+    text += ENTRY.replace("LAUNCH", "launch_overtaking" if is_megakernel else "launch")
     name = "emulated_" + hashlib.sha256((FLAGS + text).encode()).hexdigest()[:32]
     if name not in _libraries:
         with tempfile.TemporaryDirectory() as folder:

@@ -1,4 +1,4 @@
-// Just enough of CUDA to run a kernel on the CPU. Blocks run in order; each thread is a fiber.
+// Just enough of CUDA to run a kernel on the CPU. Blocks run in order, but see overtaking.h. Each thread is a fiber.
 //
 // A warp runs alone until it waits for the block, so a missing __syncthreads gives a wrong result, not a lucky one.
 #include <math.h>
@@ -34,13 +34,15 @@ struct Barrier {
 
 struct Fiber {
   jmp_buf resume;
-  char* stack;
+  char *stack, *deepest;  // It uses its stack from `deepest` up.
   Barrier* waiting;
   unsigned round, exchanges;
   bool done;
 };
 
 constexpr size_t STACK = 256 << 10, SHARED_LIMIT = 256 << 10, SLOT = 32;
+constexpr size_t GUARD = 1024;  // Bytes after a block's shared memory that it must not change.
+enum Status { FINISHED, DEADLOCK, SHARED_OVERRUN };
 static Fiber fibers[1024], *current;
 static Barrier block, warps[32];
 static jmp_buf scheduler;
@@ -48,6 +50,7 @@ static void (*body)();
 alignas(1024) static unsigned char shared[SHARED_LIMIT], slots[32][2][32][SLOT];
 
 static void pause() {
+  current->deepest = static_cast<char*>(__builtin_frame_address(0)) - 256;
   if (!_setjmp(current->resume)) _longjmp(scheduler, 1);
 }
 
@@ -55,6 +58,19 @@ static void wait(Barrier& barrier) {
   current->waiting = &barrier, current->round = barrier.round;
   ++barrier.arrived;
   barrier.release_if_full();
+  pause();
+}
+
+// What the running block last found that it must wait for.
+static struct Awaited {
+  const unsigned* counter;
+  unsigned target;
+} awaited;
+static Barrier other_blocks;
+
+static void wait_for_other_blocks(Awaited condition) {
+  awaited = condition;
+  current->waiting = &other_blocks, current->round = other_blocks.round;
   pause();
 }
 
@@ -78,7 +94,8 @@ static void fiber_main() {
   }
 }
 
-static bool run_block(unsigned threads) {
+static void start_block(unsigned threads, unsigned shared_size) {
+  memset(shared, 0xff, shared_size + GUARD);
   block = {threads};
   for (unsigned i = 0; i < threads; ++i) {
     current = &fibers[i];
@@ -92,6 +109,10 @@ static bool run_block(unsigned threads) {
     current->waiting = nullptr, current->exchanges = 0, current->done = false;
     if (i % 32 == 0) warps[i / 32] = {threads - i < 32 ? threads - i : 32};
   }
+}
+
+// Run the block until it ends, or none of its threads can go on.
+static Status run_block(unsigned threads, unsigned shared_size) {
   while (block.members) {
     bool any = false;
     for (unsigned first = 0; first < threads; first += 32) {
@@ -106,9 +127,12 @@ static bool run_block(unsigned threads) {
         }
       }
     }
-    if (!any) return false;
+    if (!any) return DEADLOCK;
   }
-  return true;
+  for (unsigned at = 0; at < GUARD; ++at) {
+    if (shared[shared_size + at] != 0xff) return SHARED_OVERRUN;
+  }
+  return FINISHED;
 }
 
 static void** arguments;
@@ -119,18 +143,15 @@ template <class... A, size_t... I> void call(void (*kernel)(A...), std::index_se
 template <class... A> void call(void (*kernel)(A...)) { call(kernel, std::index_sequence_for<A...>{}); }
 template <class... A> int arity(void (*)(A...)) { return sizeof...(A); }
 
-// Returns 0, or 1 for a deadlock, or 2 for a write past the dynamic shared memory.
-static int launch(void (*kernel)(), void** values, const dim3* sizes, unsigned shared_size) {
+static Status launch(void (*kernel)(), void** values, const dim3* sizes, unsigned shared_size) {
   body = kernel, arguments = values, gridDim = sizes[0], blockDim = sizes[1];
   for (size_t i = 0; i < size_t(gridDim.x) * gridDim.y * gridDim.z; ++i) {
     blockIdx = {unsigned(i % gridDim.x), unsigned(i / gridDim.x % gridDim.y), unsigned(i / gridDim.x / gridDim.y)};
-    memset(shared, 0xff, shared_size + 1024);
-    if (!run_block(blockDim.x * blockDim.y * blockDim.z)) return 1;
-    for (unsigned at = 0; at < 1024; ++at) {
-      if (shared[shared_size + at] != 0xff) return 2;
-    }
+    const unsigned threads = blockDim.x * blockDim.y * blockDim.z;
+    start_block(threads, shared_size);
+    if (const Status status = run_block(threads, shared_size)) return status;
   }
-  return 0;
+  return FINISHED;
 }
 
 }  // namespace emulator

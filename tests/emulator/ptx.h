@@ -79,9 +79,12 @@ inline void prefetch(const void*, u32, u32, u32) {}
 inline void add_releasing(u32* counter) { ++*counter; }
 inline u32 take_ticket(u32* counter) { return (*counter)++; }
 inline void wait_until(const u32* counter, u32 target) {
-  if (*counter < target) fputs("a block waits for a later one\n", stderr), abort();
+  while (*counter < target) emulator::wait_for_other_blocks({counter, target});
 }
-inline u64 nanoseconds() { return 1000 * (blockIdx.x + 1); }
+inline u64 nanoseconds() {
+  static u64 now;
+  return now += 1000;
+}
 inline void record_latest_time(u64* latest) { *latest = nanoseconds(); }
 inline u64 parameter(const u64&, u32 index) { return *static_cast<u64*>(emulator::arguments[index]); }
 template <class T> T* global_pointer(u64 address) { return reinterpret_cast<T*>(address); }
