@@ -1,7 +1,8 @@
-"""The GPU's runner: a whole graph as one kernel launch.
+"""A decode step's graph as one kernel launch.
 
-``prepare`` rewrites the graph, ``schedule`` cuts it into phases, ``phases`` writes each through ``values``, ``tiles``
-and ``body``, ``program`` joins them into a kernel, and ``runner`` launches it.
+``schedule`` cuts the graph into phases. ``tasks`` has ``phases`` write the code of each, and ``dependencies`` checks
+their waits. ``table`` lays out their arguments, and ``source`` joins them into a kernel. ``assembly`` does all that in
+turn, and ``runner`` launches the result.
 """
 
 from backend_cuda.compiler.megakernel.runner import Megakernel as build

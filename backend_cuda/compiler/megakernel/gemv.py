@@ -1,159 +1,155 @@
-"""Write a product's phase: a block takes some rows of one matrix, for one item or for one group of items."""
+"""Write a GEMV's phase: a block takes some rows of one matrix, for one item or for one group of items."""
 
-from dataclasses import replace
-from math import prod
-
-from backend_cuda.compiler.codegen.body import WARPS
+from backend_cuda.compiler.codegen.body import Stage
 from backend_cuda.compiler.codegen.index import ZERO, Index, flatten, variable
 from backend_cuda.compiler.codegen.tiles import width_for
-from backend_cuda.compiler.ir.analysis import size
 from backend_cuda.compiler.ir.graph import Node, Op
 from backend_cuda.compiler.megakernel.body import PhaseBody, PhaseValues
-from backend_cuda.compiler.megakernel.schedule import STAGED_BYTES
-from backend_cuda.compiler.passes.products import GROUP_COLUMNS
+from backend_cuda.compiler.megakernel.gemv_plan import plan_gemv
 from backend_cuda.ops import plan as planner
 from backend_cuda.runtime.launch import C_TYPES, ceil_div
+from backend_cuda.runtime.probe import Gpu
 
-GROUP_WAVES = 4
-"""Only the step knows how many groups it has. Smaller blocks let the GPU even the work out."""
-
-_SPARE_BYTES = 4096  # Of shared memory, for a block's arguments and the epilogue.
+_BLOCK_ALIGNMENT = 128  # Of ``GemvBlock``, whose fields take as much after its tiles.
 
 
-def write_groups(body: PhaseBody, values: PhaseValues, root: Node) -> None:
-    [matrices], (groups, width) = root.inputs, root.shape
-    with body.stage():
-        arguments = (
-            f"{values.tiles.stored(matrices, (ZERO,))}, {body.shared_pointer('u32', body.reserve(4 * size(matrices)))}"
-        )
-        body.emit(f"group_items<{size(matrices)}, {groups}, {width - 1}>({arguments}, {values.pointer(root, False)});")
+def write(body: PhaseBody, values: PhaseValues, root: Node, blocks: int, gpu: Gpu) -> None:
+    """Spread over about ``blocks`` blocks at a time."""
+    writer = _GroupWriter if root.inputs[1].op == Op.GROUPS else _ItemWriter
+    writer(body, values, root, blocks, gpu).write()
 
 
-class _Items:
+class _ItemWriter:
     """Each block multiplies the columns of one item."""
 
     scattered = False
     """Whether a block must look up where its columns are."""
 
-    def __init__(self, body: PhaseBody, values: PhaseValues, root: Node) -> None:
-        self._body, self._values, self._root = body, values, root
-        x, self._matrices, *_ = root.inputs
-        (self._items, self.columns, _), self.tokens = x.shape, root.shape[1]
+    def __init__(self, body: PhaseBody, values: PhaseValues, root: Node, blocks: int, gpu: Gpu) -> None:
+        self.body, self.values, self.root = body, values, root
+        self.x, self.matrices, *self.packed = root.inputs
+        self.k, self.n = self.x.shape[2], root.shape[2]
+        self.stored_x = _stored(values, self.x)
+        self.plan = plan = plan_gemv(root, blocks, self.stored_x is not None, gpu)
+        self.pairing = planner.pairing(plan.format, self.x.dtype, root.dtype)
+        self.item, part = body.spread([self.matrices.shape[0], ceil_div(self.n, plan.tiling.block_rows)])
+        self.first_row = part * plan.tiling.block_rows
+        self.sums = body.reserve(planner.shared_bytes(plan.tiling, plan.format))
+        self.staged = body.reserve(plan.staged_bytes)
 
-    def blocks_for_each(self, blocks: int) -> int:
-        return blocks // self._items
+    def write(self) -> None:
+        body, values, plan = self.body, self.values, self.plan
+        staging = [] if self.stored_x else [self._compute_activations()]
 
-    def matrix(self, item: Index) -> str:
-        return self._values.at(self._matrices, (item,))
+        with body.stage(inline=True) as start:
+            # A format without scales or biases passes an address that is not read.
+            codes, scales, biases = map(values.address, (*self.packed, self.packed[-1], self.packed[-1])[:3])
+            matrix = self.matrix()
+            # A lane knows the row of x for one column: to copy it, or else to read it at each turn.
+            x_row = self.x_row(variable("(threadIdx.x % 32)" if plan.is_staged else "(threadIdx.x % 32 / 4)", 32))
+            kind, shared = self._declare_block()
+            first = f"{matrix} * {self.n} + {self.first_row}"
+            rows = f"math::min({self.n} - int({self.first_row}), {plan.tiling.block_rows})"
+            log2_split_k = plan.tiling.split_k.bit_length() - 1
+            body.emit(f"{kind}::start({shared}, {codes}, {scales}, {biases}, {first}, {rows}, {log2_split_k});")
 
-    def x_row(self, item: Index, lane: Index, is_staged: bool) -> str:
-        first = item * self.columns
-        return f"({lane} < {self.columns} ? {first + lane} : -1)" if is_staged else f"{first}"
+        if self.stored_x and plan.is_staged:
+            with body.stage(*([start] if self.scattered else []), inline=True) as copy:
+                to, source = body.shared_offset(self.staged), values.address(self.stored_x)
+                body.emit(f"{kind}::stage<{plan.pitch}>({to}, {source}, {x_row});")
+            staging.append(copy)
 
-    def coords(self, item: Index, token: Index) -> tuple[Index, Index]:
-        return item, token
+        with body.stage(start, *staging, inline=True) as product:
+            if self.stored_x and not plan.is_staged:
+                source = f"{values.address(self.stored_x)} + {x_row} * {self.k * self.x.dtype.size}u"
+                pitch = 0 if self.scattered else plan.pitch
+            else:
+                source, pitch = body.shared_offset(self.staged), plan.pitch
+            sums = body.shared_offset(self.sums)
+            body.emit(f"{kind}::multiply<{pitch}, {plan.is_staged:d}>({shared}, {source}, {sums});")
+
+        self._epilogue(product)
+
+    def matrix(self) -> str:
+        return self.values.at(self.matrices, (self.item,))
+
+    def x_row(self, lane: Index) -> str:
+        """Return the row of x that the lane copies, or -1. If x is not staged, return the row that it reads from."""
+        first = self.item * self.plan.columns
+        return f"({lane} < {self.plan.columns} ? {first + lane} : -1)" if self.plan.is_staged else f"{first}"
+
+    def result_row(self, token: Index) -> tuple[Index, Index]:
+        return self.item, token
+
+    def _compute_activations(self) -> Stage:
+        body, columns, half = self.body, self.plan.columns, C_TYPES[self.x.dtype]
+        with body.stage() as stage, body.loop((columns, self.k), width_for(columns * self.k, self.k)) as neighbours:
+            activations = [self.values.at(self.x, (self.item, column, self._paired(at))) for column, at in neighbours]
+            offset = flatten(neighbours[0], (columns, self.plan.pitch))
+            body.store(body.shared_pointer(half, self.staged), half, offset, activations)
+        return stage
+
+    def _paired(self, position: Index) -> Index:
+        """Return which activation goes to ``position``. See ``Pairing`` in ``kernels/formats.cuh``."""
+        if self.pairing == "NEIGHBOURS":
+            return position
+        unit, within = divmod(position, 8)
+        pair, half = divmod(within, 2)
+        return unit * 8 + half * 4 + pair
+
+    def _declare_block(self) -> tuple[str, str]:
+        """Give the pipeline the shared memory that is left. Return the ``GemvBlock``'s type and where it lies."""
+        body, plan, tiling = self.body, self.plan, self.plan.tiling
+        stages = plan.pipeline_stages(body.shared_bytes)
+        sizes = f"{self.k}, {plan.columns}, {tiling.rows}, {tiling.depth}, {stages}"
+        whole_tiles = self.n % tiling.rows == 0
+        kind = f"GemvBlock<Gemv<{plan.format}, {C_TYPES[self.x.dtype]}, {sizes}, {self.pairing}, {whole_tiles:d}>>"
+        size = stages * plan.stage_bytes + _BLOCK_ALIGNMENT
+        body.emit(f"static_assert(sizeof({kind}) == {size});")
+        return kind, body.shared_offset(body.reserve(size, _BLOCK_ALIGNMENT))
+
+    def _epilogue(self, product: Stage) -> None:
+        body, root, tiling = self.body, self.root, self.plan.tiling
+        kind = f"Sums<{self.plan.columns}, {tiling.rows}>"
+        used_splits = min(tiling.split_k, ceil_div(self.k, tiling.depth))
+        with body.stage(product), body.loop((self.plan.tokens, tiling.block_rows)) as [(token, row)]:
+            coords = (*self.result_row(token), self.first_row + row)
+            with body.inside(coords, root.shape):
+                arguments = f"{body.shared_pointer(kind, self.sums)}, {tiling.split_k}, {used_splits}, {token}, {row}"
+                self.values.assume(root, coords, f"{kind}::total<{root.attrs['terms']}>({arguments})")
+                self.values.store_all([coords])
 
 
-class _Groups(_Items):
+class _GroupWriter(_ItemWriter):
     """Each block multiplies a group of items that share a matrix. A missing member's number is past the last."""
 
     scattered = True
 
-    def __init__(self, body: PhaseBody, values: PhaseValues, root: Node) -> None:
-        super().__init__(body, values, root)
-        self.tokens = GROUP_COLUMNS // root.attrs["terms"]
-        self.columns = self.tokens * root.attrs["terms"]
+    def matrix(self) -> str:
+        return self.values.at(self.matrices, (self.item, ZERO))
 
-    def blocks_for_each(self, blocks: int) -> int:
-        items, count = self._items, prod(self._root.inputs[2].shape[:-2])
-        return int(blocks * GROUP_WAVES * items / (count * (1 - (1 - 1 / count) ** items))) // items  # Random routes.
+    def x_row(self, lane: Index) -> str:
+        items, columns, terms = self.x.shape[0], self.plan.columns, self.root.attrs["terms"]
+        _, column = divmod(lane, columns)
+        token, term = divmod(column, terms)
+        leader = self._member(ZERO)
+        self.body.emit(f"if ({leader} == {items}u) return;")
+        member = self._member(token)
+        missing = "-1" if self.plan.is_staged else f"{leader} * {terms}"
+        exists = f"{lane} < {columns} && {member} < {items}"
+        return self.body.let("int", f"{exists} ? {member} * {terms} + {term} : {missing}")
 
-    def matrix(self, item: Index) -> str:
-        return self._values.at(self._matrices, (item, ZERO))
+    def result_row(self, token: Index) -> tuple[Index, Index]:
+        return variable(self._member(token), self.x.shape[0] + 1), ZERO
 
-    def x_row(self, item: Index, lane: Index, is_staged: bool) -> str:
-        terms = self._root.attrs["terms"]
-        token, term = divmod(divmod(lane, self.columns)[1], terms)
-        self._body.emit(f"if ({self._member(item, ZERO)} == {self._items}u) return;")
-        missing, member = "-1" if is_staged else f"{self._member(item, ZERO)} * {terms}", self._member(item, token)
-        exists = f"{lane} < {self.columns} && {member} < {self._items}"
-        return self._body.let("int", f"{exists} ? {member} * {terms} + {term} : {missing}")
-
-    def coords(self, item: Index, token: Index) -> tuple[Index, Index]:
-        return variable(self._member(item, token), self._items + 1), ZERO
-
-    def _member(self, item: Index, number: Index) -> str:
-        return self._values.at(self._matrices, (item, number + 1))
+    def _member(self, number: Index) -> str:
+        return self.values.at(self.matrices, (self.item, number + 1))
 
 
-def write(body: PhaseBody, values: PhaseValues, root: Node, blocks: int, shared_bytes: int) -> None:
-    """Spread over about ``blocks`` blocks at a time, each with up to ``shared_bytes``."""
-    x, matrices, *packed = root.inputs
-    k, n, format, terms = x.shape[2], root.shape[2], root.attrs["format"], root.attrs["terms"]
-    work = (_Groups if matrices.op == Op.GROUPS else _Items)(body, values, root)
-    columns, half = work.columns, C_TYPES[x.dtype]
-    plan = planner.share_rows(format, n, k, columns, work.blocks_for_each(blocks))
-    item, part = body.spread([matrices.shape[0], ceil_div(n, plan.block_rows)])
-    first, sums = part * plan.block_rows, body.reserve(planner.shared_bytes(plan, format))
-    pairing = planner.pairing(format, x.dtype, root.dtype)
-
-    stored, rings_bytes = x, WARPS * planner.slab_bytes(format, plan.rows, plan.depth)
-    while stored.op == Op.RESHAPE and not body.schedule.is_read(stored, body.phase):
-        [stored] = stored.inputs
-    is_stored, room = body.schedule.is_read(stored, body.phase), shared_bytes - body.shared_bytes - _SPARE_BYTES
-    # A copy of x may cost a second resident block, but not the first.
-    alone = min(room + shared_bytes - rings_bytes, STAGED_BYTES) if is_stored else STAGED_BYTES
-    is_staged = 2 * columns * k <= max(alone, room - planner.MAX_STAGES * rings_bytes - 256 * columns)
-    pitch, staging = ceil_div(k, 64) * 64 + 32 if is_staged else k, []  # Two columns then lie in different banks.
-    staged = body.reserve(2 * columns * pitch * is_staged)
-    if not is_stored:
-        with body.stage() as stage, body.loop((columns, k), width_for(columns * k, k)) as neighbours:
-            order = _paired_apart if pairing != "NEIGHBOURS" else lambda at: at
-            activations = [values.at(x, (item, column, order(at))) for column, at in neighbours]
-            body.store(body.shared_pointer(half, staged), half, flatten(neighbours[0], (columns, pitch)), activations)
-        staging.append(stage)
-
-    with body.stage(inline=True) as start:
-        addresses = ", ".join(values.address(each) for each in (*packed, packed[-1], packed[-1])[:3])
-        matrix = work.matrix(item)
-        # A lane knows the row of x for one column: to copy it, or else to read it at each turn.
-        lane = variable("(threadIdx.x % 32)" if is_staged else "(threadIdx.x % 32 / 4)", 32)
-        x_row = work.x_row(item, lane, is_staged)
-        room = shared_bytes - body.shared_bytes - _SPARE_BYTES
-        stages = planner.with_stages(replace(plan, tiles=0), format, room).stages
-        sizes = f"{k}, {columns}, {plan.rows}, {plan.depth}, {stages}"
-        kind = f"Product<Gemv<{format}, {half}, {sizes}, {pairing}, {n % plan.rows == 0:d}>>"
-        own_bytes = stages * rings_bytes + 128
-        shared = body.shared_offset(body.reserve(own_bytes, 128))
-        body.emit(
-            f"static_assert(sizeof({kind}) == {own_bytes});",
-            f"{kind}::start({shared}, {addresses}, {matrix} * {n} + {first}, "
-            f"math::min({n} - int({first}), {plan.block_rows}), {plan.split_k.bit_length() - 1});",
-        )
-    if is_stored and is_staged:
-        with body.stage(*[start] * work.scattered, inline=True) as stage:
-            body.emit(f"{kind}::stage<{pitch}>({body.shared_offset(staged)}, {values.address(stored)}, {x_row});")
-        staging.append(stage)
-    with body.stage(start, *staging, inline=True) as product:
-        source = body.shared_offset(staged) if is_staged else f"{values.address(stored)} + {x_row} * {2 * k}u"
-        stride = pitch * (is_staged or not work.scattered)
-        body.emit(f"{kind}::multiply<{stride}, {is_staged:d}>({shared}, {source}, {body.shared_offset(sums)});")
-
-    with body.stage(product), body.loop((work.tokens, plan.block_rows)) as [(token, row)]:
-        coords = (*work.coords(item, token), first + row)
-        table, split_k = (
-            f"Sums<{columns}, {plan.rows}>",
-            f"{plan.split_k}, {min(plan.split_k, ceil_div(k, plan.depth))}",
-        )
-        with body.inside(coords, root.shape):
-            values.assume(
-                root, coords, f"{table}::total<{terms}>({body.shared_pointer(table, sums)}, {split_k}, {token}, {row})"
-            )
-            values.store_all([coords])
-
-
-def _paired_apart(at: Index) -> Index:
-    """Return which activation goes to position ``at``. See ``Pairing`` in ``kernels/formats.cuh``."""
-    unit, within = divmod(at, 8)
-    pair, half = divmod(within, 2)
-    return unit * 8 + half * 4 + pair
+def _stored(values: PhaseValues, x: Node) -> Node | None:
+    """Return the buffer in which another phase leaves x, if one does."""
+    while not values.is_from_another_phase(x):
+        if x.op != Op.RESHAPE:
+            return None
+        [x] = x.inputs
+    return x

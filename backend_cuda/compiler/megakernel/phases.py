@@ -4,148 +4,124 @@ from collections.abc import Callable, Sequence
 from math import gcd
 
 from backend_cuda.compiler.codegen.body import THREADS
-from backend_cuda.compiler.codegen.index import ZERO, Coords, flatten, variable
-from backend_cuda.compiler.codegen.render import converted
+from backend_cuda.compiler.codegen.index import ZERO, Coords, variable
 from backend_cuda.compiler.codegen.tiles import lanes_for
 from backend_cuda.compiler.codegen.values import replaced
 from backend_cuda.compiler.ir.analysis import reduced_length, size
-from backend_cuda.compiler.ir.graph import Node, Op, Unsupported
-from backend_cuda.compiler.megakernel import attention, gemv
+from backend_cuda.compiler.ir.graph import Node, Op
+from backend_cuda.compiler.megakernel import attention, delta, gemv
 from backend_cuda.compiler.megakernel.body import PhaseBody, PhaseValues
-from backend_cuda.experts.store import COPYING_BLOCKS
 from backend_cuda.runtime.launch import C_TYPES, ceil_div
 from backend_cuda.runtime.probe import Gpu
+from backend_cuda.tuning import megakernel as tuning
+from backend_cuda.tuning.experts import COPYING_BLOCKS
 
-RESIDENT = 2
-"""Blocks on each multiprocessor."""
+_MAX_WIDTH = 8  # Half-precision values in the widest load.
 
 
-def write(body: PhaseBody, gpu: Gpu, share: int) -> None:
-    """Write the phase. A product spreads over about ``share`` blocks."""
+def write(body: PhaseBody, gpu: Gpu, gemv_blocks: int) -> None:
+    """Write the phase. If it is a GEMV, it spreads over about ``gemv_blocks``."""
     values, root = PhaseValues(body), body.phase.root
-    if root.op == Op.GEMV:
-        gemv.write(body, values, root, share, gpu.shared_bytes // RESIDENT)
-    elif root.op == Op.GROUPS:
-        gemv.write_groups(body, values, root)
-    elif root.op == Op.ATTENTION:
-        attention.write(body, values, root, RESIDENT * gpu.processors, gpu)
-    elif root.op == Op.DELTA_STATE:
-        _delta(body, values, root)
-    elif root.op == Op.ASSIGN:
-        _assign(body, values, root)
-    elif root.op == Op.FILL:
-        _fill(body, values, root)
-    elif root.op == Op.CACHE_WRITE:
-        _cache_write(body, values, root)
-    else:
-        _plain(body, values, root, gpu)
+    match root.op:
+        case Op.GEMV:
+            gemv.write(body, values, root, gemv_blocks, gpu)
+        case Op.ATTENTION:
+            attention.write(body, values, root, gpu)
+        case Op.DELTA_STATE:
+            delta.write(body, values, root)
+        case Op.GROUPS:
+            _groups(body, values, root)
+        case Op.ASSIGN:
+            _assign(body, values, root)
+        case Op.FILL:
+            _fill(body, values, root)
+        case Op.CACHE_WRITE:
+            _cache_write(body, values, root)
+        case _:
+            _plain(body, values, root, gpu)
 
 
-def _tile(shape: Sequence[int], count: int) -> list[int]:
-    """Return a box of at most ``count`` elements that is contiguous in ``shape``."""
+def _contiguous_box(shape: Sequence[int], count: int) -> list[int]:
+    """Return the extents of a box of at most ``count`` elements that is contiguous in ``shape``."""
     extents = []
     for length in reversed(shape):
         extents.append(min(length, max(count, 1)))
-        count = count // length
+        count //= length
     return extents[::-1]
 
 
-def _each_block(body: PhaseBody, shape: Sequence[int], extents: Sequence[int]) -> Callable[[Coords], Coords]:
-    """Give each block a box of ``shape``, and return the function that gives an element's coordinates."""
-    corner = body.spread([ceil_div(length, extent) for length, extent in zip(shape, extents, strict=True)])
-    return lambda within: tuple(c * extent + i for c, extent, i in zip(corner, extents, within, strict=True))
+def _box_for_each_block(body: PhaseBody, shape: Sequence[int], extents: Sequence[int]) -> Callable[[Coords], Coords]:
+    """Return the function from coordinates in the block's box to those in ``shape``."""
+    box = body.spread([ceil_div(length, extent) for length, extent in zip(shape, extents, strict=True)])
+
+    def absolute(within: Coords) -> Coords:
+        return tuple(number * extent + i for number, extent, i in zip(box, extents, within, strict=True))
+
+    return absolute
 
 
 def _plain(body: PhaseBody, values: PhaseValues, root: Node, gpu: Gpu) -> None:
-    shape = root.shape
+    shape, width = root.shape, 1
     if reduced_length(root):
-        rows = THREADS // lanes_for(root)[0]
-        turns = min(ceil_div(size(root), rows * RESIDENT * gpu.processors), 16)
-        extents, width = _tile(shape, rows * turns), 1
+        lanes, _ = lanes_for(root)
+        rows = THREADS // lanes
+        turns = ceil_div(size(root), rows * tuning.RESIDENT_BLOCKS * gpu.processors)
+        extents = _contiguous_box(shape, rows * min(turns, tuning.MAX_REDUCTION_TURNS))
     elif root.op == Op.ARGSORT:
-        extents, width = [*[1] * (len(shape) - 1), shape[-1]], 1
+        extents = _contiguous_box(shape, shape[-1])
     else:
-        width = gcd(shape[-1], 8) if size(root) > 32 * THREADS else 1
-        extents = _tile(shape, THREADS * width)
-    placed = _each_block(body, shape, extents)
-    with body.stage(), body.loop(extents, width) as offsets, body.inside(placed(offsets[0]), shape):
-        values.store_all([placed(each) for each in offsets])
+        if size(root) >= tuning.MIN_VECTORIZED_ELEMENTS:
+            width = gcd(shape[-1], _MAX_WIDTH)
+        extents = _contiguous_box(shape, THREADS * width)
+    absolute = _box_for_each_block(body, shape, extents)
+    with body.stage(), body.loop(extents, width) as in_box:
+        neighbours = [absolute(each) for each in in_box]
+        with body.inside(neighbours[0], shape):
+            values.store_all(neighbours)
 
 
 def _cache_write(body: PhaseBody, values: PhaseValues, root: Node) -> None:
-    buffer, row, position, _ = root.inputs
-    extents = _tile(row.shape, THREADS)
-    placed = _each_block(body, row.shape, extents)
-    with body.stage(), body.loop(extents) as [offset], body.inside(coords := placed(offset), row.shape):
-        capacity = values.capacity(buffer)
-        at = variable(body.let("u32", f"wrap({values.at(position, ())} + {coords[2]}, {capacity})"), buffer.shape[2])
-        offset_in_buffer = values.cache_offset(root, replaced(coords, 2, at))
-        body.store(
-            values.pointer(buffer, constant=False), C_TYPES[row.dtype], offset_in_buffer, [values.at(row, coords)]
-        )
+    buffer, rows, position, _ = root.inputs
+    extents = _contiguous_box(rows.shape, THREADS)
+    absolute = _box_for_each_block(body, rows.shape, extents)
+    with body.stage(), body.loop(extents) as [in_box]:
+        coords = absolute(in_box)
+        with body.inside(coords, rows.shape):
+            capacity = values.capacity(buffer)
+            row = body.let("u32", f"wrap({values.at(position, ())} + {coords[2]}, {capacity})")
+            offset = values.cache_offset(root, replaced(coords, 2, variable(row, buffer.shape[2])))
+            body.store(values.pointer(buffer, constant=False), C_TYPES[rows.dtype], offset, [values.at(rows, coords)])
+
+
+def _groups(body: PhaseBody, values: PhaseValues, root: Node) -> None:
+    [matrices], (groups, width) = root.inputs, root.shape
+    items, members = size(matrices), width - 1
+    with body.stage():
+        chosen = values.tiles.stored(matrices, (ZERO,))
+        leads = body.shared_pointer("u32", body.reserve(4 * items))
+        table = values.pointer(root, constant=False)
+        body.emit(f"group_items<{items}, {groups}, {members}>({chosen}, {leads}, {table});")
+
+
+def _layer(values: PhaseValues, node: Node) -> str:
+    return f"*global_pointer<const Layer>({values.address(node)})"
 
 
 def _assign(body: PhaseBody, values: PhaseValues, root: Node) -> None:
-    experts, layer, *after = root.inputs
+    """Its further inputs are not read. They only make it wait, so that it evicts no expert that is in use."""
+    experts, layer, *_ = root.inputs
     with body.stage():
-        for node in after:
-            values.at(node, (ZERO,) * len(node.shape))  # Reading it is what makes the step wait for it.
-        arguments = f"*global_pointer<const Layer>({values.address(layer)}), {values.tiles.stored(experts, (ZERO,))}"
-        body.emit(f"if (threadIdx.x < 32) assign_slots({arguments}, {size(root)}, {values.pointer(root, False)});")
+        store, wanted = _layer(values, layer), values.tiles.stored(experts, (ZERO,))
+        tickets = values.pointer(root, constant=False)
+        body.emit(f"if (threadIdx.x < 32) assign_slots({store}, {wanted}, {size(root)}, {tickets});")
 
 
 def _fill(body: PhaseBody, values: PhaseValues, root: Node) -> None:
     tickets, layer = root.inputs
     [block] = body.spread([COPYING_BLOCKS])
     with body.stage():
-        arguments = f"*global_pointer<const Layer>({values.address(layer)}), {values.pointer(tickets)}"
-        body.emit(f"fill_slots({arguments}, {size(root)}, {block}, {COPYING_BLOCKS});")
+        store, assigned = _layer(values, layer), values.pointer(tickets)
+        body.emit(f"fill_slots({store}, {assigned}, {size(root)}, {block}, {COPYING_BLOCKS});")
         with body.scope(f"if ({block} == 0)"), body.loop(root.shape) as [coords]:
-            body.store(values.pointer(root, False), "u32", coords[0], [f"{values.at(tickets, coords)} & ~MISSED"])
-
-
-def _delta(body: PhaseBody, values: PhaseValues, root: Node) -> None:
-    q, k, v, decay, beta, state = root.inputs
-    batch, heads, dv, dk = root.shape
-    if dk > 512:
-        raise Unsupported("a delta rule with keys wider than 512")
-    each = 2 if dk <= 128 and dv > 16 else 1  # Rows that a thread keeps.
-    sequence, head, part = body.spread([batch, heads, ceil_div(dv, 16 * each)])
-    lane, own = variable("(threadIdx.x % 16)", 16), variable("(threadIdx.x / 16)", 16)
-    keys = [lane * 4 + (i // 4 * 64 + i % 4) for i in range(ceil_div(dk, 64) * 4)]
-    rows = [(sequence, head, (part * 16 + own) * each + r) for r in range(each)]
-
-    def padded(read: Callable[[Node, Coords], str], node: Node, outer: Coords) -> str:
-        texts = [read(node, (*outer, key.clamped(dk))) for key in keys]
-        return ", ".join(
-            x if key.high < dk else f"{key} < {dk}u ? {x} : 0.0f" for key, x in zip(keys, texts, strict=True)
-        )
-
-    def within(row: Coords) -> Coords:
-        return (*row[:2], row[2].clamped(dv))
-
-    with body.stage(inline=True) as start:
-        loaded = ", ".join([padded(values.at, state, within(row)) for row in rows])
-        body.emit(f"DeltaRows<{dk}, {each}> rows{{{{{loaded}}}}};")
-    body.prefetched.pop(state, None)
-    with body.stage(start, inline=True):
-        for name, node in (("q", q), ("k", k), ("decay", decay)):
-            body.emit(f"const float {name}[] = {{{padded(values.tiles.cached, node, (sequence, head))}}};")
-        strength = values.tiles.cached(Node(Op.RESHAPE, (beta,), (batch, heads, 1), beta.dtype), (sequence, head, ZERO))
-        own_v = ", ".join([values.tiles.cached(v, within(row)) for row in rows])
-        body.emit(
-            f"const float v[] = {{{own_v}}};", f"float out[{each}];", f"rows.step(q, k, decay, v, {strength}, out);"
-        )
-        for r, row in enumerate(rows):
-            out = body.let("float", f"warp_reduce<16>(out[{r}], Sum{{}})")
-            with body.inside(row, v.shape):
-                for node in body.phase.epilogue:
-                    with body.scope("if (threadIdx.x % 16 == 0)"):
-                        pointer = values.pointer(node, constant=False)
-                        body.store(pointer, C_TYPES[node.dtype], flatten(row, v.shape), [converted(out, node.dtype)])
-                width = gcd(dk, 4)
-                for i in range(0, len(keys), width):
-                    with body.inside([keys[i]], [dk]):
-                        updated = [f"rows.state[{r}][{i + j}]" for j in range(width)]
-                        offset = flatten((*row, keys[i]), root.shape)
-                        body.store(values.pointer(root, constant=False), C_TYPES[root.dtype], offset, updated)
+            slots = values.pointer(root, constant=False)
+            body.store(slots, "u32", coords[0], [f"{values.at(tickets, coords)} & ~MISSED"])

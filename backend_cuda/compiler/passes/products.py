@@ -1,4 +1,4 @@
-"""Rewrite a graph's products for the tensor cores.
+"""Rewrite rules that put a graph's products on the tensor cores.
 
 A ``gemv`` has the inputs ``x [items, columns, k]`` in a tensor core's type, the matrix of each item, and the weights.
 Each row of its result takes ``terms`` columns. Where many items share matrices, it takes their ``groups`` instead: a
@@ -7,6 +7,7 @@ table in which each row is a matrix and some of its items.
 
 from collections.abc import Sequence
 from math import prod
+from typing import NamedTuple
 
 import mlx.core as mx
 
@@ -17,55 +18,91 @@ from backend_cuda.ops.formats import DENSE, Format
 from backend_cuda.ops.plan import tensor_terms
 from backend_cuda.runtime.launch import ceil_div
 from backend_cuda.runtime.probe import Gpu
+from backend_cuda.tuning import megakernel as tuning
 
-MAX_COLUMNS = 32
-GROUP_COLUMNS = 8
-LARGE_EXPERT = 1 << 22
-"""Grouping repays the phases that it adds from two items a matrix, or from one if each has this many weights."""
-
-_GROUPED_ITEMS = range(16, 1025)
-_LARGEST_COPY = 1 << 20
-_F16_ROOM = 2.0**14
+_HALVES = (mx.float16, mx.bfloat16)
+_DENSE_K_MULTIPLE = 32  # The kernel copies rows of weights in pieces of this many.
+_F16_SCALE = 2.0**14  # What a row's largest value becomes: near the top of float16's range.
+_TINY = 1e-30
 
 
-def quantized(b: Builder, node: Node, inputs: Sequence[Node], gpu: Gpu) -> Node:
-    """Rewrite a ``qmm`` or ``gather_qmm``."""
-    x, *packed = inputs
-    format = node.attrs["format"]
-    x, matrices = (b.reshape(x, (1, *x.shape)), b.iota(1)) if node.op == Op.QMM else (x, packed.pop(0))
-    count = prod(packed[0].shape[:-2])
-    matrices = b.map("minimum", b.cast(matrices, mx.uint32), count - 1)
-    if node.attrs.get("transpose", True):
-        return b.reshape(_gemv(b, x, matrices, packed, format, node.dtype, gpu), node.shape)
+class _Weights(NamedTuple):
+    """One matrix or a stack of them: the codes, and any scales and biases."""
+
+    packed: Sequence[Node]
+    format: Format
+
+    @property
+    def matrices(self) -> int:
+        return prod(self.packed[0].shape[:-2])
+
+    @property
+    def rows(self) -> int:
+        return self.packed[0].shape[-2]
+
+
+def qmm_to_gemv(b: Builder, node: Node, gpu: Gpu) -> Node:
+    x, *packed = node.inputs
+    weights = _Weights(packed, node.attrs["format"])
+    product = _gemv(b, b.reshape(x, (1, *x.shape)), _clamped(b, b.iota(1), weights), weights, node.dtype, gpu)
+    return b.reshape(product, node.shape)
+
+
+def gather_qmm_to_gemv(b: Builder, node: Node, gpu: Gpu) -> Node | None:
+    if not node.attrs["transpose"]:
+        return None
+    x, matrices, *packed = node.inputs
+    weights = _Weights(packed, node.attrs["format"])
+    return _gemv(b, x, _clamped(b, matrices, weights), weights, node.dtype, gpu)
+
+
+def untransposed_qmm_to_matmul(b: Builder, node: Node) -> Node | None:
+    """The GEMV sums along a row of codes. This product sums across rows, so it decodes each weight as it reads it."""
+    if node.attrs["transpose"]:
+        return None
+    (x, matrices, *packed), format = node.inputs, node.attrs["format"]
+    matrices = _clamped(b, matrices, _Weights(packed, format))
     picked = [b.take(each, matrices, 0) for each in packed]
-    shape = (*picked[1].shape[:2], picked[1].shape[2] * format.group_size)
-    dense = b.node(Op.DEQUANTIZE, picked, shape, mx.float32, format=format)
+    items, rows, groups = picked[1].shape
+    dense = b.node(Op.DEQUANTIZE, picked, (items, rows, groups * format.group_size), mx.float32, format=format)
     return b.cast(b.matmul(b.cast(x, mx.float32), b.swap(dense, 1, 2)), node.dtype)
 
 
-def dense(b: Builder, x: Node, w: Node, gpu: Gpu) -> Node:
-    """Rewrite a ``matmul`` whose ``w`` is a weight, or matrices taken from one."""
-    (n, k), plain, source = w.shape[-2:], b.matmul(x, w), _unbatched(w)
-    if source.op == Op.TRANSPOSE and source.inputs[0].op == Op.WEIGHT and len(source.shape) == 2:
-        if not reduced_length(plain) or size(source) > _LARGEST_COPY:
-            return plain
-        # LoRA's first factor lies along the wrong axis for a sum.
-        copy = Node(Op.WEIGHT, (), source.shape, source.dtype, source.inputs[0].attrs | {"transposed": True})
-        return b.matmul(x, b.broadcast(copy, w.shape))
-    if x.dtype not in (mx.float16, mx.bfloat16) or tensor_terms(x.dtype, gpu) or min(n, k) < 64 or k % 32:
-        return plain
-    if source.op == Op.WEIGHT and size(source) == n * k:
-        matrices, stack = b.cast(b.iota(1), mx.uint32), source
-    elif source.op == Op.TAKE and size(source) == size(w) and source.inputs[0].shape[1:] == (n, k):
-        stack, indices = _unbatched(source.inputs[0]), source.inputs[1]
-        whole = stack.op == Op.WEIGHT and size(stack) == size(source.inputs[0])
-        if not whole or source.attrs["axis"] or indices.dtype != mx.uint32:
-            return plain
-        matrices = b.map("minimum", b.reshape(indices, (size(indices),)), size(stack) // (n * k) - 1)
-    else:
-        return plain
-    x = b.reshape(x, (size(matrices), size(x) // k // size(matrices), k))
-    return b.reshape(_gemv(b, x, matrices, [stack], DENSE, x.dtype, gpu), plain.shape)
+def copy_transposed_weight(b: Builder, node: Node) -> Node | None:
+    """LoRA's first factor lies along the wrong axis for a sum, so read a transposed copy of it."""
+    x, w = node.inputs
+    view = _unbatched(w)
+    if view.op != Op.TRANSPOSE or view.inputs[0].op != Op.WEIGHT or len(view.shape) != 2:
+        return None
+    if not reduced_length(node) or size(view) > tuning.MAX_TRANSPOSED_COPY:
+        return None
+    copy = Node(Op.WEIGHT, (), view.shape, view.dtype, view.inputs[0].attrs | {"transposed": True})
+    return b.matmul(x, b.broadcast(copy, w.shape))
+
+
+def dense_matmul_to_gemv(b: Builder, node: Node, gpu: Gpu) -> Node | None:
+    """An unquantized linear layer."""
+    w = node.inputs[1]
+    matrix = _unbatched(w)
+    is_one_matrix = matrix.op == Op.WEIGHT and size(matrix) == prod(w.shape[-2:])
+    if not is_one_matrix or "transposed" in matrix.attrs or not _suits_tensor_cores(w, gpu):
+        return None
+    return _dense_gemv(b, node, b.cast(b.iota(1), mx.uint32), _Weights([matrix], DENSE), gpu)
+
+
+def dense_experts_to_gemv(b: Builder, node: Node, gpu: Gpu) -> Node | None:
+    """Unquantized matrices that are taken from a stack."""
+    w = node.inputs[1]
+    taken = _unbatched(w)
+    if taken.op != Op.TAKE or taken.attrs["axis"] != 0 or size(taken) != size(w) or not _suits_tensor_cores(w, gpu):
+        return None
+    source, indices = taken.inputs
+    stack = _unbatched(source)
+    is_whole_stack = stack.op == Op.WEIGHT and size(stack) == size(source) and source.shape[1:] == w.shape[-2:]
+    if not is_whole_stack or indices.dtype != mx.uint32:
+        return None
+    weights = _Weights([stack], DENSE)
+    return _dense_gemv(b, node, _clamped(b, b.reshape(indices, (size(indices),)), weights), weights, gpu)
 
 
 def _unbatched(w: Node) -> Node:
@@ -74,44 +111,86 @@ def _unbatched(w: Node) -> Node:
     return w
 
 
-def _gemv(
-    b: Builder, x: Node, matrices: Node, packed: Sequence[Node], format: Format, dtype: mx.Dtype, gpu: Gpu
-) -> Node:
-    (items, rows, k), (*stack, n, _) = x.shape, packed[0].shape
-    x = x if x.dtype in (mx.float16, mx.bfloat16) else b.cast(x, mx.float32)
-    terms = tensor_terms(x.dtype, gpu)
-    if terms == 2 and gpu.arch >= 80 and format.scale_dtype not in (mx.float16, mx.bfloat16):
-        terms = 3  # Two of bfloat16 keep 16 bits, which is enough only for a model that is stored in half precision.
-    width = max(terms, 1)
-    if (runs := ceil_div(rows, MAX_COLUMNS // width)) > 1:
-        padded = ceil_div(rows, runs) * runs
-        x = b.concatenate([x, b.cut(x, 1, 0, padded - rows)], 1)
-        matrices = b.reshape(b.broadcast(b.reshape(matrices, (items, 1)), (items, runs)), (items * runs,))
-        product = _gemv(b, b.reshape(x, (items * runs, padded // runs, k)), matrices, packed, format, dtype, gpu)
-        return b.cut(b.reshape(product, (items, padded, n)), 1, 0, rows)
-    if rows == 1 and items in _GROUPED_ITEMS and items >= prod(stack) * (1 if n * k >= LARGE_EXPERT else 2):
-        members = GROUP_COLUMNS // width
-        most = min(items, prod(stack) + (items - prod(stack)) // members)
-        matrices = b.node(Op.GROUPS, (matrices,), (most, 1 + members), mx.uint32)
+def _suits_tensor_cores(w: Node, gpu: Gpu) -> bool:
+    n, k = w.shape[-2:]
+    is_native = w.dtype in _HALVES and not tensor_terms(w.dtype, gpu)
+    return is_native and min(n, k) >= tuning.MIN_DENSE_SIDE and k % _DENSE_K_MULTIPLE == 0
+
+
+def _clamped(b: Builder, matrices: Node, weights: _Weights) -> Node:
+    return b.map("minimum", b.cast(matrices, mx.uint32), weights.matrices - 1)
+
+
+def _dense_gemv(b: Builder, node: Node, matrices: Node, weights: _Weights, gpu: Gpu) -> Node:
+    x, items = node.inputs[0], size(matrices)
+    k = x.shape[-1]
+    x = b.reshape(x, (items, size(x) // k // items, k))
+    return b.reshape(_gemv(b, x, matrices, weights, x.dtype, gpu), node.shape)
+
+
+def _gemv(b: Builder, x: Node, matrices: Node, weights: _Weights, dtype: mx.Dtype, gpu: Gpu) -> Node:
+    """Return the product of ``x [items, rows, k]`` and each item's matrix, in ``dtype``."""
+    items, rows, k = x.shape
+    x = x if x.dtype in _HALVES else b.cast(x, mx.float32)
+    is_native = not tensor_terms(x.dtype, gpu)
+    terms = _terms(x.dtype, weights.format, gpu)
+    passes = ceil_div(rows, tuning.MAX_COLUMNS // terms)
+    if passes > 1:
+        return _in_passes(b, x, matrices, weights, dtype, gpu, passes)
+    if rows == 1 and _is_worth_grouping(items, weights, k):
+        matrices = _grouped(b, matrices, weights.matrices, tuning.GROUP_COLUMNS // terms)
 
     def gemv(columns: Node, dtype: mx.Dtype) -> Node:
-        return b.node(Op.GEMV, (columns, matrices, *packed), (items, rows, n), dtype, format=format, terms=width)
+        inputs, shape = (columns, matrices, *weights.packed), (items, rows, weights.rows)
+        return b.node(Op.GEMV, inputs, shape, dtype, format=weights.format, terms=terms)
 
-    def in_terms(values: Node, dtype: mx.Dtype) -> Node:
-        parts = [b.cast(values, dtype)]
-        while len(parts) < terms:
-            values = b.map("subtract", values, b.cast(parts[-1], mx.float32))
-            parts.append(b.cast(values, dtype))
-        together = b.concatenate([b.reshape(each, (items, rows, 1, k)) for each in parts], 2)
-        return b.reshape(together, (items, terms * rows, k))
-
-    if not terms:
+    if is_native:
         return gemv(x, dtype)
     x = b.cast(x, mx.float32)
     if gpu.arch >= 80:
-        return gemv(in_terms(x, mx.bfloat16), dtype)
+        return gemv(_split_into_terms(b, x, terms, mx.bfloat16), dtype)
     # sm_75 multiplies only float16, so bring each row into its range.
-    largest = b.map("maximum", b.reduce("max", b.map("abs", x)), 1e-30)
-    scaled = b.map("multiply", x, b.map("divide", b.broadcast(b.scalar(_F16_ROOM, mx.float32), largest.shape), largest))
-    product = gemv(in_terms(scaled, mx.float16), mx.float32)
-    return b.cast(b.map("multiply", product, b.map("multiply", largest, 1 / _F16_ROOM)), dtype)
+    largest = b.map("maximum", b.reduce("max", b.map("abs", x)), _TINY)
+    scale = b.map("divide", b.broadcast(b.scalar(_F16_SCALE, mx.float32), largest.shape), largest)
+    product = gemv(_split_into_terms(b, b.map("multiply", x, scale), terms, mx.float16), mx.float32)
+    return b.cast(b.map("multiply", product, b.map("multiply", largest, 1 / _F16_SCALE)), dtype)
+
+
+def _terms(dtype: mx.Dtype, format: Format, gpu: Gpu) -> int:
+    """Return how many half-precision columns stand for one row of activations."""
+    if dtype == mx.float32 and gpu.arch >= 80 and format.scale_dtype not in _HALVES:
+        return 3  # Two of bfloat16 keep 16 bits, which is enough only for a model that is stored in half precision.
+    return max(tensor_terms(dtype, gpu), 1)
+
+
+def _split_into_terms(b: Builder, x: Node, terms: int, dtype: mx.Dtype) -> Node:
+    """Follow each row, rounded to ``dtype``, with rows of what the rounding has left out."""
+    items, rows, k = x.shape
+    parts = [b.cast(x, dtype)]
+    while len(parts) < terms:
+        x = b.map("subtract", x, b.cast(parts[-1], mx.float32))
+        parts.append(b.cast(x, dtype))
+    together = b.concatenate([b.reshape(each, (items, rows, 1, k)) for each in parts], 2)
+    return b.reshape(together, (items, terms * rows, k))
+
+
+def _in_passes(b: Builder, x: Node, matrices: Node, weights: _Weights, dtype: mx.Dtype, gpu: Gpu, passes: int) -> Node:
+    """Divide each item's rows among several items, which each read the matrix."""
+    items, rows, k = x.shape
+    each = ceil_div(rows, passes)
+    padded = b.concatenate([x, b.cut(x, 1, 0, each * passes - rows)], 1)
+    repeated = b.reshape(b.broadcast(b.reshape(matrices, (items, 1)), (items, passes)), (items * passes,))
+    product = _gemv(b, b.reshape(padded, (items * passes, each, k)), repeated, weights, dtype, gpu)
+    return b.cut(b.reshape(product, (items, each * passes, weights.rows)), 1, 0, rows)
+
+
+def _is_worth_grouping(items: int, weights: _Weights, k: int) -> bool:
+    items_per_matrix = 1 if weights.rows * k >= tuning.LARGE_EXPERT else 2
+    return items in tuning.GROUPED_ITEMS and items >= weights.matrices * items_per_matrix
+
+
+def _grouped(b: Builder, matrices: Node, count: int, members: int) -> Node:
+    """At worst, each of the ``count`` matrices has a group of one, and the other items fill theirs."""
+    items = size(matrices)
+    max_groups = min(items, count + (items - count) // members)
+    return b.node(Op.GROUPS, (matrices,), (max_groups, 1 + members), mx.uint32)

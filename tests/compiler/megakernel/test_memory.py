@@ -72,6 +72,6 @@ def test_programs_take_turns_on_one_workspace(kernels):
         with mock.patch.object(mx, "zeros", wraps=mx.zeros) as zeros:
             np.testing.assert_array_equal(exact(runners[i](cases[i][1], [])[0]), expected[i])
         assert kernels.startswith("emulated") or not zeros.called
-        clean, dirty = runners[i]._workspace.counters
-        words = runners[i].program.counter_bytes // 8
+        clean, dirty = runners[i]._workspace.clean, runners[i]._workspace.used
+        words = runners[i].assembly.table.counter_bytes // 8
         assert type(clean) is memory.OnGpu and not any(clean.head(words)) and any(dirty.head(words))

@@ -15,9 +15,9 @@ from oracle import exact, normal, weights
 from backend_cuda.compiler import megakernel
 from backend_cuda.compiler.frontend.trace import trace
 from backend_cuda.compiler.ir.graph import Unsupported
-from backend_cuda.compiler.passes import products
 from backend_cuda.runtime import device
 from backend_cuda.runtime.probe import Gpu
+from backend_cuda.tuning import megakernel as tuning
 
 pytestmark = pytest.mark.usefixtures("uncompiled")
 
@@ -30,7 +30,7 @@ def step(model, lengths=5, tokens=1, kv_bits=None):
 
 
 def ops_of(runner):
-    return {phase.root.op for phase in runner.program.schedule.phases}
+    return {phase.root.op for phase in runner.assembly.schedule.phases}
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,7 @@ def test_attention_on_tensor_cores(kernels, name, dtype, lengths, sizes):
     if name == "gpt_oss":  # A sequence's padding may hold anything.
         for buffer in arrays[:4]:
             buffer[0, :, 0] = mx.nan if buffer.shape[2] > 11 else buffer[0, :, 0]
-    source = assert_matches(outputs, arrays, integers, 3e-2 if dtype == mx.bfloat16 else 5e-3).program.source
+    source = assert_matches(outputs, arrays, integers, 3e-2 if dtype == mx.bfloat16 else 5e-3).assembly.source
     assert ("accumulate_on_tensor_cores<" in source) == (dtype == mx.float16 or not kernels.endswith("75"))
 
 
@@ -80,7 +80,7 @@ def test_a_quantized_cache(kernels):
 
 @pytest.mark.parametrize(("dtype", "batch"), [(mx.bfloat16, 20), (mx.float32, 7)])
 def test_experts_are_read_once_for_a_batch(kernels, monkeypatch, dtype, batch):
-    monkeypatch.setattr(products, "LARGE_EXPERT", 1)
+    monkeypatch.setattr(tuning, "LARGE_EXPERT", 1)
     layer = tiny_models.build("gpt_oss", dtype, num_local_experts=12, intermediate_size=320).layers[0].mlp.experts
     routes = np.random.default_rng(0).integers(0, 6, (batch, 1, 3), np.uint32)
     routes[:, :, 0] = 2  # More tokens than one group holds.
@@ -131,8 +131,8 @@ def test_lora_and_unquantized_layers(kernels):
 def test_short_products_do_not_unroll_into_each_other(cpu, monkeypatch):
     sizes = {"hidden_size": 32, "moe_intermediate_size": 32, "head_dim": 8, "num_hidden_layers": 1}
     outputs, *_ = step(tiny_models.build("qwen3_moe", quantized=False, **sizes))
-    assert len(megakernel.assembly.Assembly(outputs, Gpu(90, 132, 227 * 1024)).source) < megakernel.assembly.MAX_SOURCE
-    monkeypatch.setattr(megakernel.assembly, "MAX_SOURCE", 1000)
+    assert len(megakernel.assembly.Assembly(outputs, Gpu(90, 132, 227 * 1024)).source) < tuning.MAX_SOURCE
+    monkeypatch.setattr(tuning, "MAX_SOURCE", 1000)
     with pytest.raises(Unsupported, match="minutes to compile"):
         megakernel.assembly.Assembly(outputs, Gpu(90, 132, 227 * 1024))
 

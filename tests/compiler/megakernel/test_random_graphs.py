@@ -74,7 +74,7 @@ def test_the_ends_of_a_sort_break_ties_stably(kernels):
     x = mx.round(oracle.normal((9, 200), mx.float32))
     x[3, 7], x[4] = mx.nan, -mx.inf
     outputs = trace(lambda arrays, _: [mx.argsort(arrays[0])[:, part] for part in (slice(-8, None), slice(1, 5))], [x])
-    assert assert_matches(outputs, [x]).program.source.count("argsort_ends<") == 2
+    assert assert_matches(outputs, [x]).assembly.source.count("argsort_ends<") == 2
 
 
 def test_clamped_experts_give_their_known_answer(kernels):
