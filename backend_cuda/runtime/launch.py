@@ -4,9 +4,10 @@ import os
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from ctypes import c_float
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import mlx.core as mx
@@ -66,6 +67,14 @@ class _CompiledNodes:
 _compiled_nodes = _CompiledNodes()
 
 
+class _unlocked_cached_property(cached_property[jit.Image]):
+    """Before Python 3.12, all instances share one lock, so that only one thread at a time could compile a kernel."""
+
+    def __init__(self, func: Callable[[Any], jit.Image]) -> None:
+        super().__init__(func)
+        self.lock = nullcontext()
+
+
 @dataclass(frozen=True)
 class Kernel:
     """CUDA source for one GPU. It defines ``extern "C" __global__ void KERNEL(inputs..., outputs..., scalars...)``."""
@@ -74,13 +83,9 @@ class Kernel:
     source: str
     gpu: Gpu
 
-    @property
+    @_unlocked_cached_property
     def image(self) -> jit.Image:
-        """Before Python 3.12, a ``cached_property`` would let only one thread at a time compile any kernel."""
-        built = vars(self)
-        if "image" not in built:
-            built["image"] = jit.build(self.label, self.source, self.gpu.arch, ptx=self.gpu.ptx)
-        return built["image"]
+        return jit.build(self.label, self.source, self.gpu.arch, ptx=self.gpu.ptx)
 
     def __call__(
         self,
@@ -148,13 +153,8 @@ def replayed(key: Hashable, launches: Launch) -> Launch:
 
 def compile_all(kernels: Sequence[Kernel]) -> None:
     """Compile kernels side by side, or load them."""
-    missing = [each for each in kernels if "image" not in vars(each)]
-    distinct = list(dict.fromkeys(missing))
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        # Before Python 3.12, a cached_property would let only one thread in at a time.
-        images = dict(zip(distinct, pool.map(Kernel.image.func, distinct), strict=True))  # type: ignore[attr-defined]
-    for each in missing:
-        vars(each)["image"] = images[each]
+        list(pool.map(lambda kernel: kernel.image, dict.fromkeys(kernels)))
 
 
 @cache
