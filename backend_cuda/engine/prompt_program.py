@@ -1,19 +1,25 @@
 """A prompt of any length, traced and built."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
 
 from backend_cuda.compiler.frontend import token_axis
-from backend_cuda.compiler.ir.graph import Unsupported
+from backend_cuda.compiler.ir.graph import Op, Unsupported
+from backend_cuda.compiler.ir.verify import verify
+from backend_cuda.compiler.passes import layout
+from backend_cuda.compiler.passes.rewrite import Rule, rewrite
 from backend_cuda.compiler.prompt.runner import PromptRunner
-from backend_cuda.compiler.prompt.sizes import check_sizes
+from backend_cuda.compiler.prompt.sizes import check_constants, check_sizes
 from backend_cuda.engine.trees import FlatFunction, unflatten
 from backend_cuda.kv.layers import Spec
 from backend_cuda.kv.prompts import PromptSession
 from backend_cuda.kv.trace_prompt import trace_prompt
 from backend_cuda.runtime.probe import Gpu
+
+_RULES = [Rule(Op.SLICE, layout.end_of_sort_to_top_k)]
 
 
 class PromptProgram:
@@ -30,14 +36,17 @@ class PromptProgram:
         with token_axis.tracing(validity):
             traced = trace_prompt(function, session, arguments)
         first_argument = len(session.states)
+        traced = traced.rewritten(partial(rewrite, rules=_RULES)) if gpu else traced
         results = function.without_arguments(traced.results, range(first_argument, first_argument + len(arguments)))
         appends = [node for own in traced.appends for node in own]
         states = [node for own in traced.states for node in own if node]
         self.outputs = [*appends, *states, *results]
+        check_constants(self.outputs, validity.sizes)
         fewest_tokens = check_sizes(self.outputs, states, results)
         validity.split_at(fewest_tokens)
         if validity.real < fewest_tokens:
             raise Unsupported("a prompt that is shorter than the slices that the model takes of it")
+        verify(self.outputs)
         self.tree, self._specs, self._states = function.result_tree, traced.specs, traced.states
         self.runner = PromptRunner(traced.appends, states, results, first_argument, gpu)
 

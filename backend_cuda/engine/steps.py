@@ -151,11 +151,16 @@ class Steps:
                 real, result = call.outcome(result), None
                 rewind()
                 call.reopen()
-                program, result = _checked_run(call, program, real, exchanges)
-                if isinstance(program, str):
+                try:
+                    result = _checked_run(call, program, real, exchanges)
+                except Unsupported as reason:
                     rewind()
                     with collectives.replaying(exchanges):
                         result = call.op_by_op()
+                    if not isinstance(reason, _Disagrees):  # The fault lies with these caches, so keep nothing.
+                        count(call.section, f"declined: {reason}")
+                        return result
+                    program = _DIFFERS
         except BaseException:  # An interrupted compile leaves the step undone, so that it can be repeated.
             rewind()
             raise
@@ -178,16 +183,14 @@ def _build(call: Call, observer: Observer, result: Any, exchanges: collectives.L
     return program if program.tree == tree else _DIFFERS
 
 
-def _checked_run(
-    call: Call, program: Program, real: Sequence[agreement.Stage], exchanges: collectives.Log
-) -> tuple[Program | str, Any]:
-    """Return the program and its result, or the reason why it may not be used."""
-    try:
-        with collectives.replaying(exchanges) as replayed:
-            result = call.run(program)
-    except Unsupported as reason:
-        return str(reason), None
+class _Disagrees(Unsupported):
+    """A program's first run does not match the real call."""
+
+
+def _checked_run(call: Call, program: Program, real: Sequence[agreement.Stage], exchanges: collectives.Log) -> Any:
+    with collectives.replaying(exchanges) as replayed:
+        result = call.run(program)
     sends_alike = agreement.agree(program.outputs, collectives.sent(replayed), collectives.sent(exchanges))
-    if sends_alike and agreement.agree(program.outputs, call.outcome(result), real):
-        return program, result
-    return _DIFFERS, None
+    if not (sends_alike and agreement.agree(program.outputs, call.outcome(result), real)):
+        raise _Disagrees
+    return result

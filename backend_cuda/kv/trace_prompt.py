@@ -27,6 +27,10 @@ class TracedPrompt(NamedTuple):
     def specs(self) -> dict[int, list[Spec]]:
         return {i: [(node.shape, node.dtype) for node in nodes] for i, nodes in enumerate(self.appends)}
 
+    def rewritten(self, rewrite: Callable[[list[Node]], Sequence[Node]]) -> "TracedPrompt":
+        outputs = [node for own in (*self.appends, *self.states, self.results) for node in own if node]
+        return _unflattened(rewrite(outputs), self.appends, self.states)
+
 
 def trace_prompt(
     function: Callable[[list[Any], list[mx.array]], Sequence[mx.array]],
@@ -68,7 +72,12 @@ def trace_prompt(
             raise Unsupported("a recurrent cache that holds more than arrays")
         return [*arrays, *results]
 
-    nodes = iter(trace(prompt, examples, 1 + 2 * len(session.groups)))
+    return _unflattened(trace(prompt, examples, 1 + 2 * len(session.groups)), appends, states)
+
+
+def _unflattened(outputs: Sequence[Node], appends: Sequence[Any], states: Sequence[Any]) -> TracedPrompt:
+    """Give the outputs the structure that ``appends`` and ``states`` have."""
+    nodes = iter(outputs)
     return TracedPrompt(
         [[next(nodes) for _ in own] for own in appends],
         [[None if x is None else next(nodes) for x in own] for own in states],

@@ -248,7 +248,11 @@ def _dequantize(
 
 def _arange(*args: Any, **kwargs: Any) -> mx.array:
     """Unlike MLX's other functions, it takes no subclass of ``int``."""
-    return _stock_arange(*(x.traced if type(x) is token_axis.Length else x for x in args), **kwargs)
+    counted = [type(x) is token_axis.Length for x in args]
+    values = _stock_arange(*(x.traced if own else x for x, own in zip(args, counted, strict=True)), **kwargs)
+    if any(counted) and values.size > token_axis.MAX_EXTRA and not token_axis.parse(values.size):
+        raise Unsupported("a range that has a part of the tokens")
+    return values
 
 
 def _promoted(*arrays: mx.array | None) -> mx.Dtype:

@@ -55,6 +55,8 @@ class Validity:
     def __init__(self, real: int) -> None:
         self.real = real
         self.lengths = ALL_LENGTHS
+        self.sizes: set[int] = set()
+        """The traced sizes that the model's code has had."""
 
     def split_at(self, length: int) -> None:
         """Keep the lengths on the real one's side of a boundary, which lies just before ``length``."""
@@ -144,6 +146,10 @@ def _comparison(compare: Callable[[int, Any], bool]) -> Callable[["Length", Any]
 
 class Length(int):
     """A size that depends on the tokens. MLX takes it as a number. Python may add to it, multiply it and compare it."""
+
+    def __init__(self, size: int) -> None:
+        if _tracing.validity:
+            _tracing.validity.sizes.add(size)
 
     @property
     def traced(self) -> int:

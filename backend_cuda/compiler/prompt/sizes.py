@@ -1,7 +1,7 @@
 """The sizes in a prompt's graph that stand for the number of tokens, or for the rows in a KV cache."""
 
-from collections.abc import Sequence
-from math import prod
+from collections.abc import Collection, Sequence
+from math import inf, isclose, prod
 
 import mlx.core as mx
 
@@ -10,6 +10,8 @@ from backend_cuda.compiler.frontend.token_axis import MAX_EXTRA, Size
 from backend_cuda.compiler.ir.graph import Node, Op, Unsupported, walk
 
 _TAKE_ANY_LENGTH = (Op.ATTENTION, Op.DELTA_SCAN, Op.KV_APPEND, Op.MATMUL, Op.RESULT)
+_MAX_LISTED = 8  # Constant arrays up to this size may have been written out by the model, as in ``mx.array([B, L])``.
+_ROUNDING = 2**-7  # Of bfloat16.
 
 
 def varies(size: int) -> bool:
@@ -101,9 +103,21 @@ def check_sizes(outputs: Sequence[Node], states: Sequence[Node], results: Sequen
     return fewest
 
 
+def check_constants(outputs: Sequence[Node], sizes: Collection[int]) -> None:
+    """Raise ``Unsupported`` if the model has made a number of one of the traced ``sizes``, as in ``x * len``."""
+    for node in walk(outputs):
+        if node.op == Op.SCALAR and not counted_scalar(node):
+            values = [node.attrs["value"]]
+        elif node.op == Op.WEIGHT and prod(node.shape) <= _MAX_LISTED and node.dtype != mx.complex64:
+            values = node.attrs["array"].flatten().tolist()
+        else:
+            continue
+        overflowed = node.dtype == mx.float16 and inf in values
+        if overflowed or any(isclose(value, size, rel_tol=_ROUNDING) for value in values for size in sizes):
+            raise Unsupported("the model computes with the number of tokens as a value")
+
+
 def _check_call(node: Node) -> None:
-    if node.attrs.get("collective"):
-        raise Unsupported("a collective, which every rank must run at once")
     if not node.attrs["any_length"] and any(map(varying_axes, (node, *node.inputs))):
         raise Unsupported(f"{node.attrs['name']}, whose launch has a fixed size")
 

@@ -1,0 +1,88 @@
+"""A compiled prompt leaves each kind of cache as its own methods would."""
+
+import mlx.core as mx
+import numpy as np
+import pytest
+import tiny_models
+from mlx_lm.models.cache import (
+    BatchKVCache,
+    BatchRotatingKVCache,
+    KVCache,
+    QuantizedKVCache,
+    RotatingKVCache,
+    load_prompt_cache,
+    save_prompt_cache,
+)
+from oracle import exact
+
+KINDS = {
+    "plain": KVCache,
+    "window": lambda: RotatingKVCache(24),
+    "window that keeps": lambda: RotatingKVCache(24, keep=4),
+    "quantized": lambda: QuantizedKVCache(32, 8),
+    "batch of one": lambda: BatchKVCache([0]),
+    "window for a batch of one": lambda: BatchRotatingKVCache(24, [0]),
+}
+
+
+def pair_on(twins, kind):
+    model = tiny_models.build("llama", num_hidden_layers=1)
+    return twins(model, cache=[KINDS[kind]()], tolerance=2e-2 if kind == "quantized" else 1e-3)
+
+
+def counters(cache):
+    names = ("offset", "_idx", "_offset", "rotated", "left_padding")
+    return {name: np.array(getattr(cache, name)).tolist() for name in names if hasattr(cache, name)}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("seed", range(3))
+def test_prompts_steps_trims_and_looks_in_any_order(backend, twins, kind, seed):
+    pair, rng = pair_on(twins, kind), np.random.default_rng(seed)
+    assert pair.prompts((1, 9, 30)[seed]) == 1
+    for action in rng.choice(["prompt", "step", "trim", "look", "fork"], 14, p=[0.35, 0.3, 0.15, 0.1, 0.1]):
+        if action == "prompt":
+            assert pair.prompts(int(rng.integers(17, 40))) == 1
+        elif action == "step":
+            pair.decode(int(rng.integers(1, 9)))
+        elif action == "trim" and pair.plain[0].is_trimmable() and pair.plain[0].size() > 3:
+            pair.both(lambda cache: cache.trim(3))
+        elif action == "look":
+            assert counters(pair.cache[0]) == counters(pair.plain[0])
+        elif action == "fork":
+            pair = pair.fork()
+    assert counters(pair.cache[0]) == counters(pair.plain[0])
+    assert not pair.reasons("prompt")
+
+
+@pytest.mark.parametrize("kind", ["plain", "window", "batch of one"])
+def test_a_cache_that_was_read_is_not_written_in_place(backend, twins, kind):
+    pair = pair_on(twins, kind)
+    pair.prompts(12)
+    keys = pair.cache[0].keys.__copy__()
+    before = exact(keys)
+    pair.both(lambda cache: cache.trim(8))
+    assert pair.prompts(17) == 1
+    np.testing.assert_array_equal(exact(keys), before)
+
+
+@pytest.mark.parametrize("kind", ["plain", "window", "quantized"])
+def test_a_cache_saves_and_loads_after_a_prompt(backend, twins, kind, tmp_path):
+    pair = pair_on(twins, kind)
+    pair.prompts(30)
+    save_prompt_cache(path := str(tmp_path / "cache.safetensors"), pair.cache)
+    pair.cache = load_prompt_cache(path)
+    assert pair.prompts(18) == 1
+
+
+def test_a_cache_of_another_type_runs_op_by_op_and_spoils_nothing(cpu, twins):
+    pair = pair_on(twins, "plain")
+    with pair.op_by_op():
+        pair.decode(1, 5)
+
+    def narrow(cache):
+        cache.keys, cache.values = cache.keys.astype(mx.float16), cache.values.astype(mx.float16)
+
+    pair.both(narrow)
+    assert pair.prompts(20) == 0
+    assert twins(pair.model, cache=[KVCache()]).prompts(20) == 1
