@@ -16,8 +16,8 @@ def copied(arrays):
     return copies
 
 
-def assert_matches(outputs, arrays, integers=(), tolerance=1e-4):
-    runner = megakernel.build(outputs, device.target())
+def assert_matches(outputs, arrays, integers=(), tolerance=1e-4, runner=None):
+    runner = runner or megakernel.build(outputs, device.target())
 
     def run():
         mx.eval(results := runner(copied(arrays), integers))  # A KV buffer is ready only once the other results are.

@@ -5,12 +5,15 @@ MLX takes seconds to compile each, which would be most of the wait for a first t
 
 from collections.abc import Callable, Sequence
 from functools import cache, wraps
-from math import gcd, prod
+from math import prod
 from typing import Any
 
 import mlx.core as mx
 
-from backend_cuda.compiler.codegen import render
+from backend_cuda.compiler.codegen.body import Body
+from backend_cuda.compiler.codegen.index import ZERO, Coords
+from backend_cuda.compiler.codegen.render import register_type
+from backend_cuda.compiler.codegen.values import Values
 from backend_cuda.compiler.ir.graph import Node, Op, Unsupported, walk
 from backend_cuda.ops import shapeless as any_shape
 from backend_cuda.ops.layout import select
@@ -22,7 +25,10 @@ from backend_cuda.runtime.tracing import transforming
 
 _LIBRARIES = ("mlx.nn.", "mlx_lm.models.")
 _CONSTANTS = (bool, int, float, type(None))
-_THREADS, _MAX_SHAPES = 256, 256
+_THREADS = 256
+_WIDTH = 8  # Half-precision values in the widest load.
+_MAX_SHAPES = 256
+"""Launches that a function keeps. Prompts have every length, so there must be a limit."""
 
 
 def compile(fun: Callable[..., Any], inputs: Any = None, outputs: Any = None, shapeless: bool = False) -> Any:
@@ -36,14 +42,15 @@ def compile(fun: Callable[..., Any], inputs: Any = None, outputs: Any = None, sh
     def prepare(args: Sequence[Any], kwargs: dict[str, Any], gpu: Gpu) -> tuple[Launch | None, list[int]]:
         """Return the launch, if there can be one, and which of the arguments it takes."""
         values = (*args, *kwargs.values())
-        places = [i for i, each in enumerate(values) if type(each) is mx.array]
-        key = (*kwargs, *((x.dtype, *(n == 1 for n in x.shape)) if type(x) is mx.array else repr(x) for x in values))
+        positions = [i for i, each in enumerate(values) if type(each) is mx.array]
+        key = (*kwargs, *map(_kind_for_a_trace, values))
         if key not in graphs:
-            graphs[key] = _trace(fun, args, kwargs, [values[i] for i in places])
-        if (graph := graphs[key]) is None:
+            graphs[key] = _trace(fun, args, kwargs, [values[i] for i in positions])
+        graph = graphs[key]
+        if graph is None:
             return None, []
-        places = [places[slot] for slot in _slots(graph)]
-        return _plan(graph, gpu, [values[i].shape for i in places]), places
+        positions = [positions[slot] for slot in _slots(graph)]
+        return _plan(graph, gpu, [values[i].shape for i in positions]), positions
 
     @wraps(fun)
     def compiled(*args: Any, **kwargs: Any) -> Any:
@@ -51,14 +58,23 @@ def compile(fun: Callable[..., Any], inputs: Any = None, outputs: Any = None, sh
         kinds = [(x.shape, x.dtype) if type(x) is mx.array else type(x) in _CONSTANTS and repr(x) for x in values]
         if not gpu or False in kinds or transforming():
             return by_mlx(*args, **kwargs)
-        if (found := launches.get(key := (gpu, *kwargs, *kinds))) is None:
+        key = (gpu, *kwargs, *kinds)
+        found = launches.get(key)
+        if found is None:
             if len(launches) >= _MAX_SHAPES:
                 launches.clear()
             found = launches[key] = prepare(args, kwargs, gpu)
-        launch, places = found
-        return launch([values[i] for i in places])[0] if launch else by_mlx(*args, **kwargs)
+        launch, positions = found
+        return launch([values[i] for i in positions])[0] if launch else by_mlx(*args, **kwargs)
 
     return Replacement(compiled, by_mlx)
+
+
+def _kind_for_a_trace(value: Any) -> Any:
+    """One trace serves all arrays that are broadcast along the same axes."""
+    if type(value) is not mx.array:
+        return repr(value)
+    return value.dtype, *(length == 1 for length in value.shape)
 
 
 def _trace(fun: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], arrays: list[mx.array]) -> Node | None:
@@ -81,12 +97,18 @@ def _trace(fun: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any],
         [graph] = trace(traced, arrays)
     except Unsupported:
         return None
-    fits = all(map(is_pointwise, walk([graph]))) and (slots := _slots(graph))
-    return graph if fits and graph.shape == mx.broadcast_shapes(*(arrays[slot].shape for slot in slots)) else None
+    shapes = [arrays[slot].shape for slot in _slots(graph)]
+    if not shapes or not all(map(is_pointwise, walk([graph]))):
+        return None
+    return graph if graph.shape == mx.broadcast_shapes(*shapes) else None
+
+
+def _inputs(graph: Node) -> list[Node]:
+    return [node for node in walk([graph]) if node.op == Op.INPUT]
 
 
 def _slots(graph: Node) -> list[int]:
-    return [node.attrs["slot"] for node in walk([graph]) if node.op == Op.INPUT]
+    return [node.attrs["slot"] for node in _inputs(graph)]
 
 
 def _plan(graph: Node, gpu: Gpu, shapes: Sequence[Shape]) -> Launch | None:
@@ -94,7 +116,7 @@ def _plan(graph: Node, gpu: Gpu, shapes: Sequence[Shape]) -> Launch | None:
     size, selectors = prod(shape), [select(each, shape, False) for each in shapes]
     if not (0 < size < 2**31 and all(each.repeat for each in selectors)):
         return None
-    width = 8 if gcd(size, 8) == 8 else 1
+    width = 1 if size % _WIDTH else _WIDTH
     return _kernel(graph, tuple(prod(each) == size for each in shapes), width, gpu).bound(
         (shape,),
         (graph.dtype,),
@@ -105,35 +127,39 @@ def _plan(graph: Node, gpu: Gpu, shapes: Sequence[Shape]) -> Launch | None:
     )
 
 
+class _Elements(Values):
+    """The thread has loaded its elements of each input, and is at the ``i``-th."""
+
+    def __init__(self, body: Body, inputs: list[Node]) -> None:
+        super().__init__(body)
+        self._inputs = inputs
+
+    def load(self, node: Node, coords: Coords) -> str:
+        return self.body.let(register_type(node.dtype), f"in{self._inputs.index(node)}.at[i]")
+
+    def pointer(self, node: Node, constant: bool = True) -> str:
+        return f"x{self._inputs.index(node)}"
+
+
 @cache
 def _kernel(graph: Node, whole: tuple[bool, ...], width: int, gpu: Gpu) -> Kernel:
-    nodes = walk([graph])
-    names, inputs = {node: f"v{i}" for i, node in enumerate(nodes)}, [node for node in nodes if node.op == Op.INPUT]
-
-    def text(node: Node) -> str:
-        operands = [names[each] for each in node.inputs]
-        if node.op == Op.INPUT:
-            return f"in{inputs.index(node)}.at[i]"
-        if node.op == Op.SCALAR:
-            return render.scalar(node.attrs["value"], node.dtype)
-        if node.op == Op.MAP:
-            return render.elementwise(node.attrs["name"], operands, node.dtype)
-        return render.converted(operands[0], node.dtype) if node.op == Op.CAST else operands[0]
-
-    numbers, vector = range(len(inputs)), f"Vector<{C_TYPES[graph.dtype]}, {width}>"
+    """``whole`` says which inputs have the result's size. Each thread makes ``width`` neighbouring elements."""
+    body, inputs = Body(), _inputs(graph)
+    with body.stage(inline=True):
+        result = _Elements(body, inputs).at(graph, (ZERO,) * len(graph.shape))
+        body.emit(f"results.at[i] = {result};")
+    vector = f"Vector<{C_TYPES[graph.dtype]}, {width}>"
+    pointers = [f"const {C_TYPES[node.dtype]}* x{i}" for i, node in enumerate(inputs)]
+    broadcasts = [f"int repeat{i}, int count{i}" for i in range(len(inputs))]
+    parameters = ", ".join([*pointers, f"{vector}* out", *broadcasts, "int size"])
     lines = [
-        '#include "generated/pointwise.cuh"\nextern "C" __global__ void KERNEL(',
-        *(f"const {C_TYPES[node.dtype]}* x{i}," for i, node in enumerate(inputs)),
-        f"{vector}* out,",
-        *(f"int repeat{i}, int count{i}," for i in numbers),
-        f"int size) {{\nconst u32 first = (blockIdx.x * {_THREADS} + threadIdx.x) * {width};",
+        '#include "generated/pointwise.cuh"',
+        f'extern "C" __global__ void KERNEL({parameters}) {{',
+        f"const u32 first = (blockIdx.x * {_THREADS} + threadIdx.x) * {width};",
         "if (first >= size) return;",
-        *(
-            f"const auto in{i} = read_operand<{width}, {whole[i]:d}>(x{i}, first, repeat{i}, count{i});"
-            for i in numbers
-        ),
-        f"{vector} results;\nUNROLL for (int i = 0; i < {width}; ++i) {{",
-        *(f"const {render.register_type(node.dtype)} {names[node]} = {text(node)};" for node in nodes),
-        f"results.at[i] = {names[graph]};\n}}\nout[first / {width}] = results;\n}}",
     ]
+    for i, is_whole in enumerate(whole):
+        lines.append(f"const auto in{i} = read_operand<{width}, {is_whole:d}>(x{i}, first, repeat{i}, count{i});")
+    lines += [f"{vector} results;", f"UNROLL for (int i = 0; i < {width}; ++i) {{", body.text(), "}"]
+    lines += [f"out[first / {width}] = results;", "}"]
     return Kernel("pointwise", "\n".join(lines), gpu)

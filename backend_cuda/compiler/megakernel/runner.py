@@ -7,13 +7,13 @@ from weakref import WeakValueDictionary
 import mlx.core as mx
 import numpy as np
 
-from backend_cuda.compiler import weights
+from backend_cuda.compiler import timeline, weights
 from backend_cuda.compiler.codegen.body import THREADS
 from backend_cuda.compiler.ir.graph import Node, Op
-from backend_cuda.compiler.megakernel import source, timeline, workspace
+from backend_cuda.compiler.megakernel import source, workspace
 from backend_cuda.compiler.megakernel.assembly import Assembly
 from backend_cuda.compiler.megakernel.table import CACHE_LINE
-from backend_cuda.runtime import addresses, memory
+from backend_cuda.runtime import addresses, memory, turns
 from backend_cuda.runtime.launch import Kernel
 from backend_cuda.runtime.probe import Gpu
 
@@ -56,10 +56,10 @@ class Megakernel:
 
         A launch that is not queued must run before the GPU's next megakernel: have that one read its output.
         """
-        if timeline.recorder.launches is None:
-            outputs = self._launch(self._kernel, arrays, integers, queue)
-        else:
+        if timeline.is_recording():
             outputs = self._launch_timed(arrays, integers)
+        else:
+            outputs = self._launch(self._kernel, arrays, integers, queue)
         candidates = [*outputs, *arrays]
         return [candidates[pick] for pick in self._picks]
 
@@ -114,9 +114,10 @@ class Megakernel:
     def _launch_timed(self, arrays: Sequence[mx.array], integers: Sequence[int]) -> list[mx.array]:
         """The kernel leaves a phase's times on the line of its counter."""
         tasks = self.assembly.tasks
-        outputs = self._launch(self._timed_kernel, arrays, integers, queue=True)
-        mx.eval(outputs)
-        words = self._workspace.used.head(len(tasks) * CACHE_LINE // 8)
+        with turns.turn.lock:  # The next launch clears them.
+            outputs = self._launch(self._timed_kernel, arrays, integers, queue=True)
+            mx.eval(outputs)
+            words = self._workspace.used.head(len(tasks) * CACHE_LINE // 8)
         lines = np.array(words, np.uint64).reshape(len(tasks), -1)
-        timeline.recorder.add_megakernel(tasks, lines[:, 1:4])
+        timeline.add_megakernel(tasks, lines[:, 1:4])
         return outputs

@@ -27,6 +27,9 @@ class Phase:
     waits: list["Phase"] = field(default_factory=list, repr=False)
     """The phases that must finish before it can."""
 
+    def __str__(self) -> str:
+        return " ".join([str(self.root), *(node.attrs["name"] for node in self.epilogue if node.op == Op.MAP)])
+
     def computes(self, node: Node) -> bool:
         return node is self.root or node in self.epilogue
 
