@@ -43,12 +43,13 @@ def examine(name):
         mx.enable_compile()
     backend_cuda.reset_stats()
     error = np.abs(logits(model) - expected).max() / np.abs(expected).max()
-    counters = backend_cuda.stats().get("step", {})
-    reasons = [key.removeprefix("declined: ") for key in counters if key.startswith("declined")]
+    counters, prompt = (backend_cuda.stats().get(section, {}) for section in ("step", "prompt"))
+    reasons = dict.fromkeys(key.removeprefix("declined: ") for key in (*counters, *prompt) if "declined" in key)
     device = mx.device_info()["device_name"] if selected == "cuda" else "the cpu backend"
     return {
         "error": float(error),
         "compiled": "replays" in counters,
+        "prompt": "replays" in prompt,
         "note": "; ".join(reasons),
         "setting": f"{device}, MLX {mx.__version__}, mlx-lm {mlx_lm.__version__}",
     }
@@ -120,27 +121,29 @@ def page(results):
     def row(result):
         note = " ".join(result.get("failure", result.get("note")).replace("|", "/").split())[:160]
         if "failure" in result:
-            return f"| `{result['name']}` | no | | | {note} |"
+            return f"| `{result['name']}` | no | | | | {note} |"
         matches = "yes" if result["error"] <= TOLERANCE else f"no ({result['error']:.1e})"
-        return f"| `{result['name']}` | yes | {matches} | {'yes' if result['compiled'] else 'no'} | {note} |"
+        step, prompt = ("yes" if result[key] else "no" for key in ("compiled", "prompt"))
+        return f"| `{result['name']}` | yes | {matches} | {step} | {prompt} | {note} |"
 
     ran = [each for each in results if "failure" not in each]
     matching, compiled = sum(each["error"] <= TOLERANCE for each in ran), sum(each["compiled"] for each in ran)
     rows = "\n".join(map(row, sorted(results, key=lambda each: each["name"])))
     return f"""# Compatibility
 
-Of {len(results)} mlx-lm architectures, {len(ran)} run, {matching} match the CPU and {compiled} get the compiled step.
+Of {len(results)} mlx-lm architectures, {len(ran)} run, {matching} match the CPU, {compiled} get the compiled step and
+{sum(each["prompt"] for each in ran)} a compiled prompt.
 Measured on {" and ".join(sorted({each["setting"] for each in ran})) or "nothing"}.
 
 Each is a tiny model with random 4-bit weights and float32 activations. It reads {PROMPT} tokens and decodes {STEPS}.
-It matches if no logit differs from the CPU's by more than {TOLERANCE:g} of the largest. Without the
-[compiled step](step-compiler.md), a model decodes op by op on the GPU, and the note says why.
+It matches if no logit differs from the CPU's by more than {TOLERANCE:g} of the largest. What is not
+[compiled](step-compiler.md) runs op by op on the GPU, and the note says why.
 `tests/tiny_models.py` names the few architectures that it cannot build.
 
 This page is generated: `python tests/compatibility.py results.jsonl docs/compatibility.md`.
 
-| Architecture | Runs | Matches the CPU | Compiled step | Note |
-|---|---|---|---|---|
+| Architecture | Runs | Matches the CPU | Compiled step | Compiled prompt | Note |
+|---|---|---|---|---|---|
 {rows}
 """
 

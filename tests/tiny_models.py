@@ -1,6 +1,7 @@
 """A seeded, tiny, 4-bit model of each mlx-lm architecture."""
 
 import dataclasses
+import os
 import pkgutil
 from contextlib import contextmanager
 from importlib import import_module
@@ -219,10 +220,11 @@ def on_the_cpu():
 
 
 def prefilled(model, lengths=5):
-    """Return a cache after a prompt. A list of lengths gives the batch caches that ``batch_generate`` uses."""
+    """Return a cache after a prompt that ran op by op. A list of lengths gives ``batch_generate``'s batch caches."""
     if isinstance(lengths, int):
         cache = make_prompt_cache(model)
-        mx.eval(model(tokens(1, lengths, seed=lengths), cache=cache), [each.state for each in cache])
+        with mock.patch.dict(os.environ, EDGE0_STEP="0"):
+            mx.eval(model(tokens(1, lengths, seed=lengths), cache=cache), [each.state for each in cache])
         return cache
     singles = {length: prefilled(model, length) for length in set(lengths)}
     return [layers[0].merge(layers) for layers in zip(*map(singles.get, lengths), strict=True)]

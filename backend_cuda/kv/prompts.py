@@ -130,10 +130,11 @@ class PromptSession:
                 found.append([_zeros(spec, capacity) for spec in specs[number]])
                 continue
             buffers = buffers_of(fields)
-            for buffer, (shape, dtype) in zip(buffers, specs[number], strict=True):
-                if buffer.dtype != dtype or buffer.shape != (*shape[:2], buffers[0].shape[2], shape[3]):
+            rows = buffers[0].shape[2]
+            for buffer, ((batch, heads, _, width), dtype) in zip(buffers, specs[number], strict=True):
+                if buffer.dtype != dtype or buffer.shape != (batch, heads, rows, width):
                     raise Unsupported("a cache of another shape or type than the prompt's rows")
-            if group.slides or not watches.is_owned(cache) or buffers[0].shape[2] < group.after.index:
+            if group.slides or rows < group.after.index or not (watch and watch.is_writable):
                 buffers = [positions.copied(buffer, group.spans, capacity) for buffer in buffers]
             found.append(buffers)
         return found

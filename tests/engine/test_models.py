@@ -21,17 +21,27 @@ DECLINED = {
     "gemma3n",  # It assigns to its weights at every step.
     *(("internlm2", "internlm3") if mlx_lm.__version__.startswith("0.31") else ()),
 }
+PROMPTS_DECLINED = DECLINED | {
+    *("bailing_hybrid", "bailing_moe_linear", "jamba", "mamba", "recurrent_gemma"),  # They loop over tokens in Python.
+    *("longcat_flash_ngram", "mistral4"),  # They use a length in Python.
+    "plamo3",  # Its first call changes Python state.
+}
 
 
 @pytest.mark.parametrize("name", tiny_models.ARCHITECTURES)
 def test_every_architecture_past_a_window_and_a_growth(cpu, twins, name):
-    pair = twins(name, 4)
+    model = tiny_models.build(name)
+    pair = twins(model, cache=make_prompt_cache(model))
+    prompts = pair.prompts(4)
     if name in DECLINED:
         assert pair.decode(4) == 0
         assert len(pair.reasons()) == 1
     else:
-        assert pair.decode(15) == 15
+        assert pair.decode(14) == 14
         assert not pair.reasons()
+    if name != "llama4":  # The chunked cache of mlx-lm 0.31 takes no prompt here.
+        prompts += pair.prompts(17)
+    assert (prompts < 2) == bool(pair.reasons("prompt")) == (name in PROMPTS_DECLINED)
 
 
 @pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss", "qwen3_next", "deepseek_v3", "falcon_h1"])
@@ -69,7 +79,7 @@ def test_several_tokens_past_a_growth_and_trims(backend, twins, name):
 def test_several_tokens_until_a_window_is_full(cpu, twins):
     pair = twins(tiny_models.build("gpt_oss", sliding_window=16), 2)
     assert pair.decode(9, 2) == 5
-    assert pair.reasons() == ["declined: several tokens in a full sliding window"]
+    assert pair.counted("replays", "prompt") == 4
     assert pair.decode(3) == 3
 
 
@@ -141,4 +151,7 @@ def test_real_weights(cpu, twins, repository):
             expected = exact(model(mx.array([[token]]), cache=pair.plain))
         assert np.linalg.norm(got - expected) <= 1e-3 * np.linalg.norm(expected)
     assert pair.counted("replays") == len(prompt) - 1
+    assert pair.counted("replays", "prompt") == 1
+    whole = exact(model(mx.array([prompt]), cache=make_prompt_cache(model))[:, -1:])
+    assert np.linalg.norm(whole - expected) <= 1e-3 * np.linalg.norm(expected)
     assert tokenizer.decode([int(got.argmax())]).startswith(" Par")

@@ -43,7 +43,8 @@ def test_results_equal_the_resident_model_s(everywhere, checkpoint, load, tiers,
     np.testing.assert_array_equal(forced(model, steps=1), forced(resident, steps=1))
 
 
-def test_experts_stored_one_by_one_behind_links(backend, checkpoint, load, tmp_path_factory):
+def test_experts_stored_one_by_one_behind_links(backend, checkpoint, load, tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("EDGE0_STEP", "0")  # Only a resident model's prompt is compiled.
     folder, linked = checkpoint(), tmp_path_factory.mktemp("snapshot é")
     expected = forced(load(folder), steps=0)
     for path in checkpoint(per_expert=True).iterdir():

@@ -206,7 +206,7 @@ def test_a_trace_on_one_thread_invalidates_nothing_on_another(twins):
     assert pair.decode(1) == 1
 
 
-def test_a_long_run_compiles_once_per_doubling_in_flat_memory(twins):
+def test_a_long_run_is_traced_once_in_flat_memory(twins):
     pair = twins(tiny_models.build("llama", num_hidden_layers=1))
     used = []
     for length in (130, 3, 40, 17, 70, 3):
@@ -215,7 +215,7 @@ def test_a_long_run_compiles_once_per_doubling_in_flat_memory(twins):
             mx.eval(pair.model(tiny_models.tokens(1, 1), cache=cache))
         mx.synchronize()
         used.append(mx.get_active_memory())
-    assert pair.counted("traces") == 5
+    assert pair.counted("traces") == 1
     assert used[-1] <= used[1]
 
 
@@ -230,7 +230,7 @@ def test_weights_that_keep_changing_are_compiled_ever_more_rarely(small):
 
 
 def test_rare_shapes_are_not_compiled_and_programs_are_bounded(small, monkeypatch):
-    monkeypatch.setattr(dispatch, "MAX_PROGRAMS", 3)
+    monkeypatch.setattr("backend_cuda.engine.steps.MAX_PROGRAMS", 3)
     step = backend_cuda.compile_step(mx.exp)
     for size in [*range(1, 30)] * 3:
         step(mx.ones(size))
