@@ -9,6 +9,7 @@ from backend_cuda.ops import plan
 from backend_cuda.ops.attention import CausalAttention
 from backend_cuda.ops.formats import Format
 from backend_cuda.ops.gated_delta import DeltaScan
+from backend_cuda.ops.gemm import Epilogue, Gemm
 from backend_cuda.ops.layout import Layout, Selector
 from backend_cuda.ops.product import Product
 from backend_cuda.runtime import jit
@@ -39,7 +40,7 @@ def test_every_kernel_compiles(gpu):
     turn = GPUS.index(gpu)
     format, dtype = FORMATS[(7 + 5 * turn) % len(FORMATS)], DTYPES[turn % 3]
     kernels = [
-        kernel("gemm/split", gpu, X=dtype, TERMS=2, THREADS=256),
+        kernel("gemm/split", gpu, X=dtype, PARTS=2, THREADS=256),
         kernel("gemm/route", gpu, THREADS=512),
         kernel("depthwise", gpu, X=dtype, TAPS=4, STEPS=16, THREADS=256),
         kernel("experts", gpu, STAGE=turn % 3),
@@ -64,11 +65,19 @@ def test_every_kernel_compiles(gpu):
     kernels += DeltaScan((mx.bfloat16,) * 6, 1, 2, 64, 64, turn % 2 == 0).bind(64, gpu).kernels
     packing = replace(format, scale_dtype=half) if format.mode == "affine" else format
     backward = plan.Problem(packing, half, half, False, 1, 2048, 512, 16384, 64, gathered=True)
-    for problem in [*list(problems(format, dtype))[:3], backward]:
+    batched = plan.Problem(packing, half, half, True, 40, 4096, 128, 8, 8)
+    for problem in [*list(problems(format, dtype))[:3], backward, *[batched] * gpu.hopper]:
         layout = Layout(problem, (), (), Selector((), 1), Selector((), 1))
         kernels.append(Product(layout, plan.choose(problem, gpu), gpu).kernel)
+    if gpu.hopper:
+        kernels.append(
+            Gemm(packing, half, 2048, (512, 512), epilogue=Epilogue((), "return first;")).bind(16, gpu).kernel
+        )
+        kernels.append(Gemm(packing, half, 2048, (256, 1), may_split=True).bind(16, gpu).kernel)
     needs_sm_80 = {"chunked_delta"} if gpu.arch < 80 else set()
-    assert {each.label for each in kernels} | needs_sm_80 == {path.stem for path in jit.KERNELS.rglob("*.cu")}
+    needs_hopper = set() if gpu.hopper else {"gemm"}
+    labels = {each.label for each in kernels} | needs_sm_80 | needs_hopper
+    assert labels == {path.stem for path in jit.KERNELS.rglob("*.cu")}
     assert all(each.image.code.startswith(FATBIN) for each in kernels)
 
 
@@ -78,4 +87,4 @@ def test_every_plan_fits_shared_memory(gpu):
         for problem in (each for dtype in DTYPES for each in problems(format, dtype)):
             chosen = plan.choose(problem, gpu)
             assert plan.shared_bytes(chosen, format) <= gpu.shared_bytes
-            assert gpu.arch >= 80 or problem.x_dtype == mx.float16 or chosen.terms or not problem.transpose
+            assert gpu.arch >= 80 or problem.x_dtype == mx.float16 or chosen.hi_lo_parts or not problem.transpose

@@ -26,6 +26,9 @@ template <class T> __device__ constexpr T min(T a, T b) { return a < b ? a : b; 
 template <class T> __device__ constexpr T max(T a, T b) { return a > b ? a : b; }
 }  // namespace math
 
+// The largest power of two that divides `value`, up to `limit`, which is one too.
+__device__ constexpr int largest_power_dividing(int value, int limit) { return math::min(value & -value, limit); }
+
 // N consecutive values that move in one instruction.
 template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector {
   T at[N];

@@ -13,7 +13,7 @@ import mlx.core as mx
 from backend_cuda.ops.attention_launch import FULL_BUFFERS, AttentionLaunch
 from backend_cuda.ops.formats import FLOATS
 from backend_cuda.ops.numbers import on_device
-from backend_cuda.ops.plan import tensor_terms
+from backend_cuda.ops.plan import hi_lo_parts
 from backend_cuda.runtime import device, stock
 from backend_cuda.runtime.probe import Gpu
 from backend_cuda.runtime.tracing import transforming
@@ -94,7 +94,7 @@ def attention(q: mx.array, k: mx.array, v: mx.array, **options: Any) -> mx.array
 
 def _kernel_takes(dtype: mx.Dtype, dk: int, dv: int, scale: float, gpu: Gpu) -> bool:
     """The scale must be positive, because each row's maximum is found before it is applied."""
-    on_tensor_cores = dtype in FLOATS and not tensor_terms(dtype, gpu)
+    on_tensor_cores = dtype in FLOATS and not hi_lo_parts(dtype, gpu)
     return on_tensor_cores and dk % 32 == 0 and dv % 64 == 0 and max(dk, dv) <= WIDEST_HEAD and scale > 0
 
 

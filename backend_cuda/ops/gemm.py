@@ -50,8 +50,9 @@ class Gemm:
     """Products of x with one to four matrices of ``widths`` rows, whose results lie side by side.
 
     With ``experts``, each matrix is a stack, and a routing picks each row's. There are ``per_token`` rows for a token,
-    and row r reads ``x[r // x_repeats]``. An ``epilogue`` joins two matrices' results into one. ``may_split`` allows
-    split-K. Inputs are aligned to 16 bytes, unless they may be ``views``.
+    and row r reads ``x[r // x_repeats]``, or if ``indexed`` the row of x that a last extra input names. An ``epilogue``
+    joins two matrices' results into one. ``may_split`` allows split-K. Inputs are aligned to 16 bytes, unless they may
+    be ``views``.
     """
 
     format: Format
@@ -64,6 +65,7 @@ class Gemm:
     epilogue: Epilogue | None = None
     may_split: bool = False
     views: bool = False
+    indexed: bool = False
 
     def supports(self, gpu: Gpu) -> bool:
         if not gpu.hopper or self.format == DENSE or not self.format.may_round_to(self.dtype):
@@ -111,13 +113,14 @@ class BoundGemm:
         per_token = 0 if integers is None else gemm.per_token
         max_groups = self.routing.max_groups if self.routing else 0
         splits = (self.splits,) if self.splits > 1 else ()
+        x_count = x.size // gemm.k if gemm.indexed else 0
         # A grouped product learns its rows from the table alone.
         rows_from = tables[0] if self.routing else x if integers is None else integers
         return self.kernel(
             [x, *weights, rows_from, *extras],
             [shape or (*splits, self.max_rows, gemm.out_width)],
             [self._out_dtype],
-            [*widths, gemm.out_width, per_token, self.max_rows, max_groups, gemm.x_repeats, self.splits],
+            [*widths, gemm.out_width, per_token, self.max_rows, max_groups, gemm.x_repeats, x_count, self.splits],
             blocks=(min(self._column_tiles * self._max_groups * self.splits, self.gpu.processors),),
             threads=_THREADS,
             shared=self.shared_bytes,
@@ -153,9 +156,10 @@ class BoundGemm:
             WEIGHT_PARAMETERS=weight_parameters,
             WEIGHT_MATRICES=weight_matrices,
             GATED=gemm.epilogue is not None,
-            EXTRA_PARAMETERS=extra_parameters,
+            EXTRA_PARAMETERS=extra_parameters + (", const u32* x_indices" if gemm.indexed else ""),
             EXTRA_ARGUMENTS="".join(f", {name}" for name in extra_names),
             ROUTED=gemm.experts > 0,
+            INDEXED=gemm.indexed,
             WHOLE=all(width % 4 == 0 for width in gemm.widths),
             VIEWS=gemm.views,
             TOKENS=tiling.tokens,

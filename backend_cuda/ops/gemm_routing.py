@@ -10,7 +10,7 @@ from backend_cuda.runtime.launch import Kernel, ceil_div, kernel
 from backend_cuda.runtime.probe import Gpu
 from backend_cuda.tuning import gemm as tuning
 
-_GROUP_WORDS = 4  # The size of RowGroup.
+_GROUP_WORDS = 2  # The size of RowGroup.
 _BYTES_PER_EXPERT = 16  # A Tally, and the number of the expert's first group.
 
 
@@ -32,7 +32,7 @@ class Routing:
 
     @cached_property
     def kernel(self) -> Kernel:
-        return kernel("gemm/group_rows", self.gpu, THREADS=tuning.ROUTING_THREADS)
+        return kernel("gemm/route", self.gpu, THREADS=tuning.ROUTING_THREADS)
 
     def __call__(self, routes: mx.array, integers: mx.array | None, stream: Stream = None) -> list[mx.array]:
         """Return the tables for the first ``integers[0]`` tokens, or for all rows if ``integers`` is ``None``."""

@@ -145,14 +145,14 @@ def _prepare(
     require_float(op, out.dtype)
     transpose, *packing = options
     layout = lay_out(format_of(op, w, scales, biases, *packing), x, w, out, transpose, lhs is not None, rhs is not None)
+    layout = replace(layout, problem=replace(layout.problem, scaled=global_scale is not None))
     shape, dtype = out.shape, out.dtype
     if not (out.size and layout.problem.k):
         return _Prepared(*[lambda *_: mx.zeros(shape, dtype, stream=stream)] * 2)
     if not (layout.left.count and layout.right.count):
         raise ValueError(f"[{op}] Cannot gather from an empty stack: x has shape {x.shape} and w {w.shape}.")
     problem = replace(layout.problem, items=whole[0], matrices=whole[1]) if whole else layout.problem
-    scaled = global_scale is not None
-    run = Product(layout, plan.choose(problem, gpu), gpu, stream, scaled) if gpu else partial(reference, layout)
+    run = Product(layout, plan.choose(problem, gpu), gpu, stream) if gpu else partial(reference, layout)
 
     def forward(*arguments: Any) -> mx.array:
         return run(Operands(*arguments))

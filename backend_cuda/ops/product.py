@@ -1,7 +1,7 @@
 """Run a quantized product on the GPU by its plan."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
 from typing import Any, NamedTuple
@@ -10,15 +10,17 @@ import mlx.core as mx
 
 from backend_cuda.ops.dequantize import Packed, expand
 from backend_cuda.ops.formats import cast
+from backend_cuda.ops.gemm import BoundGemm
+from backend_cuda.ops.gemm_routing import Routing
 from backend_cuda.ops.layout import Layout
-from backend_cuda.ops.plan import Plan, pairing, shared_bytes
+from backend_cuda.ops.plan import Plan, as_gemm, pairing, shared_bytes
 from backend_cuda.ops.rows import copy_rows
 from backend_cuda.runtime.device import Stream
 from backend_cuda.runtime.launch import Kernel, Launch, ceil_div, grid, kernel
 from backend_cuda.runtime.probe import Gpu
+from backend_cuda.tuning import gemm as tuning
 
-SCRATCH_BYTES = 256 << 20
-"""The most that a library product dequantizes at a time, unless one row of each matrix is more."""
+_SPLIT_THREADS = 256
 
 
 class Operands(NamedTuple):
@@ -31,24 +33,23 @@ class Operands(NamedTuple):
     global_scale: mx.array | None
 
 
-def split(x: mx.array, terms: int, gpu: Gpu, stream: Stream) -> list[mx.array]:
-    """Return ``terms`` rows of f16 for each row of ``x``, and each row's scale."""
-    rows, k, threads = prod(x.shape[:-1]), x.shape[-1], 256
-    return kernel("gemm/split", gpu, X=x.dtype, TERMS=terms, THREADS=threads)(
-        [x], [(rows, terms, k), (rows,)], [mx.float16, mx.float32], [rows, k],
-        blocks=grid(1, rows), threads=threads, stream=stream,
+def hi_lo_split(x: mx.array, parts: int, gpu: Gpu, stream: Stream) -> list[mx.array]:
+    """Return ``parts`` rows of f16 for each row of ``x``, and each row's scale."""
+    rows, k = prod(x.shape[:-1]), x.shape[-1]
+    return kernel("gemm/split", gpu, X=x.dtype, PARTS=parts, THREADS=_SPLIT_THREADS)(
+        [x], [(rows, parts, k), (rows,)], [mx.float16, mx.float32], [rows, k],
+        blocks=grid(1, rows), threads=_SPLIT_THREADS, stream=stream,
     )  # fmt: skip
 
 
 @dataclass(frozen=True)
 class Product:
-    """A product of fixed shapes, ready to launch. ``scaled`` means that its operands have a global scale."""
+    """A product of fixed shapes, ready to launch."""
 
     layout: Layout
     plan: Plan
     gpu: Gpu
     stream: Stream = None
-    scaled: bool = False
 
     def __call__(self, operands: Operands) -> mx.array:
         layout, plan, problem, stream = self.layout, self.plan, self.layout.problem, self.stream
@@ -57,12 +58,18 @@ class Product:
         scales, biases = (cast(each, problem.format.scale_dtype, stream) for each in (scales, biases))
         if plan.kernel == "library":
             return self._by_library(x, w, scales, biases, stream)
-        x, row_scales = split(x, plan.terms, self.gpu, stream) if plan.terms else (x, x)
-        optional = {"row_scales": row_scales, "global_scales": global_scale}
-        for name, side, indices in (("lhs", layout.left, lhs), ("rhs", layout.right, rhs)):
-            optional[name] = side.table(indices, layout.batch, stream) if name in self._optional else None
+        if plan.kernel == "gemm":
+            return self._by_gemm(x, [w, scales] if biases is None else [w, scales, biases], lhs, rhs)
+
+        optional = {"global_scales": global_scale}
+        if plan.hi_lo_parts:
+            x, optional["row_scales"] = hi_lo_split(x, plan.hi_lo_parts, self.gpu, stream)
+        if "lhs" in self._optional:
+            optional["lhs"] = layout.left.table(lhs, layout.batch, stream)
         if plan.routed:
-            optional["order"], optional["groups"] = self._route(optional["rhs"], stream)
+            [optional["routing_table"]] = self._routing(layout.right.table(rhs, layout.batch, stream), None, stream)
+        elif "rhs" in self._optional:
+            optional["rhs"] = layout.right.table(rhs, layout.batch, stream)
         return self._launch([x, w, scales, scales if biases is None else biases, *map(optional.get, self._optional)])[0]
 
     def shortcut(self, like: Operands) -> Callable[..., mx.array] | None:
@@ -71,7 +78,7 @@ class Product:
         typed = {each.dtype for each in (like.scales, like.biases) if each is not None} == {problem.format.scale_dtype}
         is_table = like.rhs is not None and (like.rhs.itemsize, like.rhs.shape) == (4, layout.batch)
         gathers = list(self._optional) == ["rhs"] and is_table
-        plain = self.plan.kernel != "library" and (gathers or not self._optional)
+        plain = self.plan.kernel not in ("library", "gemm") and (gathers or not self._optional)
         if not (plain and typed and like.x.dtype == problem.x_dtype):
             return None
         launch = self._launch
@@ -86,35 +93,41 @@ class Product:
     def _optional(self) -> dict[str, str]:
         """Return the type of each input that the kernel takes after the weights."""
         layout, plan = self.layout, self.plan
-        inputs = {
-            "lhs": not layout.left.repeat and "u32",
-            "rhs": (plan.routed or not layout.right.repeat) and "u32",
-            "row_scales": plan.terms and "float",
-            "global_scales": self.scaled and "float",
-            "order": plan.routed and "u32",
-            "groups": plan.routed and "Words4",
-        }
-        return {name: kind for name, kind in inputs.items() if isinstance(kind, str)}
+        inputs = [
+            ("lhs", "u32", not layout.left.repeat),
+            ("rhs", "u32", not layout.right.repeat and not plan.routed),
+            ("row_scales", "float", plan.hi_lo_parts > 0),
+            ("global_scales", "float", layout.problem.scaled),
+            ("routing_table", "u32", plan.routed),
+        ]
+        return {name: c_type for name, c_type, is_needed in inputs if is_needed}
+
+    @cached_property
+    def _routing(self) -> Routing:
+        problem, tokens = self.layout.problem, self.plan.tokens
+        return Routing(problem.matrices, problem.items, per_token=1, limit=tokens, step=tokens, gpu=self.gpu)
 
     @cached_property
     def _row_blocks(self) -> int:
         problem, plan = self.layout.problem, self.plan
-        if plan.routed:
-            return problem.items // plan.tokens + problem.matrices
-        return problem.items * ceil_div(problem.m, plan.tokens)
+        return self._routing.max_groups if plan.routed else problem.items * ceil_div(problem.m, plan.tokens)
 
     def _scalars(self) -> tuple[int, ...]:
-        problem, left, right = self.layout.problem, self.layout.left, self.layout.right
-        sizes = [problem.items, problem.m, problem.n, left.repeat, left.count, right.repeat, right.count]
-        routed = self._row_blocks * self.plan.routed
-        few = [self.plan.block_rows, self.plan.split_k.bit_length() - 1]
-        own = {"gemv": few, "matmul": [routed]}.get(self.plan.kernel, [routed, problem.k])
-        return (*sizes, int(self.scaled), *own)
+        problem, plan, left, right = self.layout.problem, self.plan, self.layout.left, self.layout.right
+        sizes = problem.items, problem.m, problem.n
+        common = (*sizes, left.repeat, left.count, right.repeat, right.count, int(problem.scaled))
+        if plan.kernel == "gemv":
+            return (*common, plan.block_rows, plan.split_k.bit_length() - 1)
+        max_groups = self._row_blocks if plan.routed else 0
+        return (*common, max_groups) if plan.kernel == "matmul" else (*common, max_groups, problem.k)
 
     @cached_property
     def kernel(self) -> Kernel:
         problem, plan = self.layout.problem, self.plan
-        x_dtype = mx.float16 if plan.terms else problem.x_dtype
+        if plan.kernel == "gemm":
+            return self._gemm.kernel
+        x_dtype = mx.float16 if plan.hi_lo_parts else problem.x_dtype
+        w_row = problem.k if problem.transpose else problem.n
         return kernel(
             f"gemm/{plan.kernel}",
             self.gpu,
@@ -122,13 +135,13 @@ class Product:
             OPTIONAL_INPUTS="".join(f", const {kind}* {name}" for name, kind in self._optional.items()),
             X=x_dtype,
             OUT=problem.out_dtype,
-            TERMS=plan.terms,
+            HI_LO_PARTS=plan.hi_lo_parts,
             COLUMNS=plan.columns,
             WARPS=plan.warps,
             ROWS=plan.rows,
             DEPTH=plan.depth,
             STAGES=plan.stages,
-            K=0 if plan.kernel == "vecmat" else problem.k if problem.transpose else problem.n,  # A row of w.
+            K=0 if plan.kernel == "vecmat" else w_row,
             WHOLE=problem.transpose and problem.n % (plan.rows if plan.kernel == "gemv" else 8) == 0,
             PAIRED_AS=pairing(problem.format, x_dtype, problem.out_dtype),
             BLOCKS=plan.blocks,
@@ -153,12 +166,21 @@ class Product:
             stream=self.stream,
         )
 
-    def _route(self, rhs: mx.array, stream: Stream) -> list[mx.array]:
-        problem, threads = self.layout.problem, 512
-        return kernel("gemm/route", self.gpu, THREADS=threads)(
-            [rhs], [(problem.items,), (self._row_blocks, 4)], [mx.uint32] * 2, [problem.items, self.plan.tokens],
-            blocks=(problem.matrices,), threads=threads, stream=stream,
-        )  # fmt: skip
+    @cached_property
+    def _gemm(self) -> BoundGemm:
+        problem, left = self.layout.problem, self.layout.left
+        gemm = as_gemm(problem, self.plan.routed)
+        if left.count * left.repeat == problem.items:  # Each row of x serves a run of neighbouring items.
+            gemm = replace(gemm, x_repeats=left.repeat)
+        else:
+            gemm = replace(gemm, indexed=True)
+        return gemm.bind(problem.items * problem.m, self.gpu)
+
+    def _by_gemm(self, x: mx.array, weights: list[mx.array], lhs: mx.array | None, rhs: mx.array | None) -> mx.array:
+        layout, bound, stream = self.layout, self._gemm, self.stream
+        tables = bound.routing(layout.right.table(rhs, layout.batch, stream), None, stream) if bound.routing else []
+        x_indices = [layout.left.table(lhs, layout.batch, stream)] if bound.gemm.indexed else []
+        return bound(x, weights, None, tables, x_indices, shape=layout.out_shape, stream=stream)
 
     def _by_library(
         self, x: mx.array, w: mx.array, scales: mx.array, biases: mx.array | None, stream: Stream
@@ -167,7 +189,7 @@ class Product:
         # cuBLAS fails on a view at an odd offset, and only a kernel can see an array's offset.
         x = copy_rows(x, self.gpu, stream) if x.dtype == problem.out_dtype else cast(x, problem.out_dtype, stream)
         # Cut along the output, in whole groups and tiles.
-        step = max(SCRATCH_BYTES // (problem.matrices * problem.k * x.itemsize) // 128, 1) * 128
+        step = max(tuning.SCRATCH_BYTES // (problem.matrices * problem.k * x.itemsize) // 128, 1) * 128
 
         def part(array: mx.array | None, start: int) -> mx.array | None:
             if array is None:

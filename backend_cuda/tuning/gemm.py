@@ -1,4 +1,54 @@
-"""Tuning of the quantized products. Times are in cycles of one multiprocessor, and were fitted on an H100."""
+"""Tuning of the quantized products, fitted on an H100. Times are in cycles of one multiprocessor."""
+
+# Which kernel an op takes.
+
+MAX_GEMV_COLUMNS = 16
+"""Up to here the GEMV's split of K inside a block beats any tiled kernel."""
+
+MIN_ROUTED_ITEMS = 64
+MIN_ROUTED_ITEMS_PER_MATRIX = 2
+"""Grouping rows by expert costs a launch, and saves only the second reads of a matrix."""
+
+MIN_BUSY_SHARE = 0.75
+"""A tiled kernel needs blocks for this share of the multiprocessors, or else smaller tiles are faster."""
+
+LIBRARY_ROWS = 256
+LIBRARY_ROWS_UNTILED = 96
+"""Past these rows, expanding the weights for cuBLAS beats matmul.cu, or the GEMV if no tile fills the GPU."""
+
+SMALL_MATRIX = 1 << 22
+"""The library takes three launches, which this few weights do not repay where the tensor cores are Hopper's."""
+
+SCRATCH_BYTES = 256 << 20
+"""The most that a library product dequantizes at a time, unless one row of each matrix is more."""
+
+MAX_VECMAT_ROWS = 16
+"""Up to here an untransposed product is quicker without tensor cores than by the library."""
+
+MAX_NARROW_TRANSPOSED_ROWS = 24
+"""Mean rows of an expert up to which transposed.cu's 32 columns, and not 64, hold most experts."""
+
+GROUP_SLACK = 1.5
+"""An expert's tile has room for this many times the mean rows, since a second tile decodes its weights again."""
+
+# The GEMV.
+
+GEMV_STAGES = 2
+"""Warp tiles in flight for each warp. More crowd out the second block of a multiprocessor."""
+
+MAX_WARP_TILE_BYTES = 3600
+"""Two stages of this size for eight warps let two blocks share a multiprocessor. Wider codes get shallower tiles."""
+
+GEMV_SUMS_BYTES = 17000
+"""The shared memory for a block's sums, which limits its rows."""
+
+GEMV_WAVE_TILES = 4
+"""Starting and ending a block takes as long as this many warp tiles."""
+
+GEMV_RESERVED_BYTES = 512
+"""Shared memory that a block leaves unused, since the driver takes some for each."""
+
+# The Hopper GEMM.
 
 TOKEN_TILES = (16, 32, 64, 128)
 """The rows of x that a tile of the Hopper GEMM may hold. 128 of them by 256 rows of weights fill the registers."""
@@ -24,9 +74,6 @@ BAND = 16
 MAX_SPLITS = 8
 """Each split of K writes float32 sums, which the next kernel reads."""
 
-GROUP_SLACK = 1.5
-"""An expert's tile has room for this many times the mean rows, since a second tile decodes its weights again."""
-
 DECODE_CYCLES = 26
 """To decode 64 x 16 weights, which the tensor cores multiply in half a cycle for each token."""
 
@@ -38,6 +85,8 @@ L2_BYTES_PER_CYCLE = 32
 
 TILE_CYCLES = 1000
 """To start a tile and store its results."""
+
+# Grouping rows by expert.
 
 ROUTING_THREADS = 1024
 """Every block of the routing kernel counts all routes, so a few large blocks are the least work."""

@@ -32,7 +32,8 @@ def test_format(everywhere, format, dtype):
     assert_accurate(dense, w.dense, dtype)
     if everywhere != "reference":
         np.testing.assert_array_equal(exact(dense), exact(rounded(w.dense, dtype)))
-        assert {"gemv", "vecmat", "matmul", "route", "dequantize"} <= backend_cuda.stats()["kernels"].keys()
+        used = backend_cuda.stats()["kernels"].keys()
+        assert {"gemv", "vecmat", "route", "dequantize"} <= used and {"matmul", "gemm"} & used
 
 
 @pytest.mark.parametrize(("group", "dtype"), [(32, "f16"), (64, "f32"), (128, "bf16")])

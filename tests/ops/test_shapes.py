@@ -6,7 +6,7 @@ import pytest
 from oracle import assert_accurate, exact, normal, weights
 
 import backend_cuda
-from backend_cuda.ops import plan, product
+from backend_cuda.tuning import gemm as tuning
 
 
 def check(x, w, transpose=True):
@@ -105,9 +105,10 @@ def test_strided_views(everywhere):
 def test_scratch_is_cut_into_parts(kernels, monkeypatch, transpose):
     if kernels.endswith("75") and transpose:
         pytest.skip("sm_75 multiplies bf16 without scratch")
-    monkeypatch.setattr(product, "SCRATCH_BYTES", 1)
-    monkeypatch.setattr(plan, "SMALL_MATRIX", 0)
-    check(normal((260, 64)), weights((320, 64) if transpose else (64, 320)), transpose)
+    monkeypatch.setattr(tuning, "SCRATCH_BYTES", 1)
+    monkeypatch.setattr(tuning, "SMALL_MATRIX", 0)
+    # The Hopper GEMM takes no K that is an odd multiple of 32.
+    check(normal((260, 96)), weights((320, 96) if transpose else (96, 320), "4bit-g32"), transpose)
     assert backend_cuda.stats()["kernels"] == {"rows": 1, "dequantize": 3}
 
 

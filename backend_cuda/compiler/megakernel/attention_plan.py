@@ -7,7 +7,7 @@ import mlx.core as mx
 
 from backend_cuda.compiler.codegen.body import WARPS
 from backend_cuda.compiler.ir.graph import Node, Op, Unsupported
-from backend_cuda.ops.plan import tensor_terms
+from backend_cuda.ops.plan import hi_lo_parts
 from backend_cuda.runtime.launch import ceil_div
 from backend_cuda.runtime.probe import Gpu
 from backend_cuda.tuning import megakernel as tuning
@@ -78,4 +78,4 @@ def _suits_tensor_cores(root: Node, gpu: Gpu) -> bool:
         if differs_between_heads:
             return False
     has_whole_tiles = k.shape[3] % _KEY_WIDTH_MULTIPLE == 0 and v.shape[3] % _VALUE_WIDTH_MULTIPLE == 0
-    return has_whole_tiles and not tensor_terms(q.dtype, gpu) and k.op == v.op == Op.CACHE_WRITE
+    return has_whole_tiles and not hi_lo_parts(q.dtype, gpu) and k.op == v.op == Op.CACHE_WRITE

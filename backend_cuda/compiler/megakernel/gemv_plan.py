@@ -10,6 +10,7 @@ from backend_cuda.ops.formats import Format
 from backend_cuda.runtime.launch import ceil_div
 from backend_cuda.runtime.probe import Gpu
 from backend_cuda.tuning import megakernel as tuning
+from backend_cuda.tuning.gemm import GEMV_STAGES
 
 _HALF_BYTES = 2
 _BANK_ROW = 64  # Half-precision values that span the banks of shared memory.
@@ -55,10 +56,10 @@ def plan_gemv(root: Node, blocks: int, is_stored: bool, gpu: Gpu) -> GemvPlan:
 
     resident_bytes = gpu.shared_bytes // tuning.RESIDENT_BLOCKS
     shared_bytes = resident_bytes - tuning.SPARE_SHARED_BYTES
-    stage_bytes = WARPS * planner.slab_bytes(format, tiling.rows, tiling.depth)
+    stage_bytes = WARPS * planner.warp_tile_bytes(format, tiling.rows, tiling.depth)
     free = shared_bytes - planner.shared_bytes(tiling, format)
     max_padding = 2 * _BANK_ROW * _HALF_BYTES * columns
-    beside_a_full_pipeline = free - planner.MAX_STAGES * stage_bytes - max_padding
+    beside_a_full_pipeline = free - GEMV_STAGES * stage_bytes - max_padding
     allowed = tuning.STAGED_BYTES
     if is_stored:  # A copy of x may then cost a second resident block, but not the first.
         allowed = min(allowed, free + resident_bytes - stage_bytes)

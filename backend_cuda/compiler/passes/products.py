@@ -15,7 +15,7 @@ from backend_cuda.compiler.ir.analysis import reduced_length, size
 from backend_cuda.compiler.ir.builder import Builder
 from backend_cuda.compiler.ir.graph import Node, Op
 from backend_cuda.ops.formats import DENSE, Format
-from backend_cuda.ops.plan import tensor_terms
+from backend_cuda.ops.plan import hi_lo_parts
 from backend_cuda.runtime.launch import ceil_div
 from backend_cuda.runtime.probe import Gpu
 from backend_cuda.tuning import megakernel as tuning
@@ -113,7 +113,7 @@ def _unbatched(w: Node) -> Node:
 
 def _suits_tensor_cores(w: Node, gpu: Gpu) -> bool:
     n, k = w.shape[-2:]
-    is_native = w.dtype in _HALVES and not tensor_terms(w.dtype, gpu)
+    is_native = w.dtype in _HALVES and not hi_lo_parts(w.dtype, gpu)
     return is_native and min(n, k) >= tuning.MIN_DENSE_SIDE and k % _DENSE_K_MULTIPLE == 0
 
 
@@ -132,7 +132,7 @@ def _gemv(b: Builder, x: Node, matrices: Node, weights: _Weights, dtype: mx.Dtyp
     """Return the product of ``x [items, rows, k]`` and each item's matrix, in ``dtype``."""
     items, rows, k = x.shape
     x = x if x.dtype in _HALVES else b.cast(x, mx.float32)
-    is_native = not tensor_terms(x.dtype, gpu)
+    is_native = not hi_lo_parts(x.dtype, gpu)
     terms = _terms(x.dtype, weights.format, gpu)
     passes = ceil_div(rows, tuning.MAX_COLUMNS // terms)
     if passes > 1:
@@ -160,7 +160,7 @@ def _terms(dtype: mx.Dtype, format: Format, gpu: Gpu) -> int:
     """Return how many half-precision columns stand for one row of activations."""
     if dtype == mx.float32 and gpu.arch >= 80 and format.scale_dtype not in _HALVES:
         return 3  # Two of bfloat16 keep 16 bits, which is enough only for a model that is stored in half precision.
-    return max(tensor_terms(dtype, gpu), 1)
+    return max(hi_lo_parts(dtype, gpu), 1)
 
 
 def _split_into_terms(b: Builder, x: Node, terms: int, dtype: mx.Dtype) -> Node:

@@ -7,7 +7,8 @@
 //   FORMAT, H, OUT, K        the weights' format, the types of x and out, and the length of a row
 //   MATRICES, WEIGHT_*       how many matrices share x; their parameters, and those as a list of `Matrix`
 //   GATED, EXTRA_*           whether a function `epilogue` joins two matrices' sums; its own inputs
-//   ROUTED                   whether group_rows.cu has grouped the rows by expert
+//   ROUTED                   whether route.cu has grouped the rows by expert
+//   INDEXED                  whether `x_indices`, among EXTRA_PARAMETERS, names each row's row of x
 //   WHOLE, VIEWS             whether every width is a multiple of 4; whether inputs may be unaligned
 //   TOKENS, TOKEN_STEP       the most rows of x in a tile, and the step by which wgmma narrows for fewer
 //   WGMMA_TILES              a consumer warpgroup's tiles of 64 rows of weights
@@ -15,14 +16,15 @@
 #include "gemm/gemm_consumer.cuh"
 #include "gemm/gemm_producer.cuh"
 
+constexpr const u32* x_indices = nullptr;  // A parameter of this name hides it.
 constexpr int PRODUCER_REGISTERS = 72, CONSUMER_REGISTERS = 216;
 
-// If ROUTED, `table` is group_rows.cu's. Otherwise there are `per_token` rows for each of table[0] tokens, or
+// If ROUTED, `table` is route.cu's. Otherwise there are `per_token` rows for each of table[0] tokens, or
 // `max_rows` if `per_token` is 0.
 extern "C" __global__ void __launch_bounds__(PRODUCERS + CONSUMERS, 1)
     KERNEL(const H* x, WEIGHT_PARAMETERS, const u32* table EXTRA_PARAMETERS, OUT* __restrict__ out,
            int width0, int width1, int width2, int width3, int out_width, int per_token, int max_rows, int max_groups,
-           int x_repeats, int splits) {
+           int x_repeats, int x_count, int splits) {
   const u32 rows = per_token && !ROUTED ? math::min(table[0] * per_token, u32(max_rows)) : max_rows;
   Shared& shared = *reinterpret_cast<Shared*>(shared_bytes());
   shared.stage_ring.init();
@@ -36,12 +38,12 @@ extern "C" __global__ void __launch_bounds__(PRODUCERS + CONSUMERS, 1)
         x,
         {WEIGHT_MATRICES},
         {u32(width0), u32(width1), u32(width2), u32(width3)},
-        table + 4 * max_groups,
-        reinterpret_cast<const RowGroup*>(table),
+        {table, u32(max_groups), TOKENS},
+        x_indices,
         rows,
         u32(max_rows),
-        u32(max_groups),
         u32(x_repeats),
+        u32(x_count),
         u32(splits),
     };
     if (VIEWS && !is_aligned(operands)) {

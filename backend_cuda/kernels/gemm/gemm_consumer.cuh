@@ -150,8 +150,8 @@ struct Consumer {
   }
 
   static DEVICE void store_columns(OUT* to, const float (&values)[THREAD_COLUMNS], u32 columns, bool wanted) {
-    constexpr u32 WORDS = THREAD_COLUMNS * sizeof(OUT) / 4;
-    if constexpr (WHOLE && WORDS > 0) {
+    constexpr u32 WORDS = ceil_div(THREAD_COLUMNS * u32(sizeof(OUT)), 4u);
+    if constexpr (WHOLE && THREAD_COLUMNS > 1) {
       Vector<u32, WORDS> words;
       UNROLL for (u32 i = 0; i < WORDS; ++i) {
         words.at[i] = same<OUT, float> ? __float_as_uint(values[i]) : round_pair<H>(values[2 * i], values[2 * i + 1]);

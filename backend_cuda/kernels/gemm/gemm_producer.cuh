@@ -11,9 +11,9 @@ struct Operands {
   const H* x;
   Matrix matrices[MATRICES];
   u32 widths[4];
-  const u32* order;
-  const RowGroup* groups;
-  u32 rows, max_rows, max_groups, x_repeats, splits;
+  RoutingTable<const u32> routing;
+  const u32* x_indices;
+  u32 rows, max_rows, x_repeats, x_count, splits;
 };
 
 constexpr u32 SCALE_COPY_BYTES = SCALE_ROW_BYTES % 16 == 0 ? 16 : SCALE_ROW_BYTES % 8 == 0 ? 8 : 4;
@@ -84,14 +84,16 @@ template <bool ALIGNED> struct Producer {
     const u32 start = ROUTED ? find_routed(index, column_tiles, column_tile) : find_dense(index, column_tiles, column_tile);
     find_weights(column_tile);
 
-    // A group's part of `order` is TOKENS long, so these loads need not wait for its number of rows.
-    const auto row_of = [&](u32 token) { return ROUTED ? operands.order[start + token] : start + token; };
+    const auto row_of = [&](u32 token) { return ROUTED ? operands.routing.rows(start)[token] : start + token; };
     UNROLL for (u32 i = 0; i < X_COPIES; ++i) x_rows[i] = row_of(threadIdx.x / 8 + i * X_STRIDE);
     at.assignment.wait_until_empty(shared.assignment_ring);
     Assignment& assignment = shared.assignments[at.assignment.slot];
     UNROLL for (u32 i = 0; i < X_COPIES; ++i) {
       if (threadIdx.x % 8 == 0) assignment.out_rows[threadIdx.x / 8 + i * X_STRIDE] = split * operands.max_rows + x_rows[i];
       if (operands.x_repeats > 1) x_rows[i] /= operands.x_repeats;
+      if (INDEXED && threadIdx.x / 8 + i * X_STRIDE < tile.tokens) {
+        x_rows[i] = math::min(operands.x_indices[x_rows[i]], operands.x_count - 1);
+      }
     }
     if (threadIdx.x == 0) assignment.tile = tile;
     shared.assignment_ring.full[at.assignment.slot].arrive();
@@ -101,12 +103,12 @@ template <bool ALIGNED> struct Producer {
 
   // Blocks that run together take the columns of one group, and so share its rows of x.
   DEVICE u32 find_routed(u32 index, u32 column_tiles, u32& column_tile) {
-    const u32 number = math::min(index / column_tiles, operands.max_groups - 1);  // The last is always empty.
-    const RowGroup group = operands.groups[number];
+    const u32 number = math::min(index / column_tiles, operands.routing.max_groups - 1);  // The last is always empty.
+    const RowGroup group = operands.routing.group(number);
     column_tile = index % column_tiles;
     tile.expert = group.matrix;
-    tile.tokens = group.rows;
-    return number * TOKENS;
+    tile.tokens = group.size;
+    return number;
   }
 
   // Blocks go through all columns for a band of groups, whose rows of x stay in L2 meanwhile.

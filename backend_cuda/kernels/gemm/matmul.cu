@@ -1,17 +1,17 @@
-// x @ w.T for many rows of x. A block stages COLUMNS rows of x, which all its warps multiply with their own slabs.
+// x @ w.T for many rows of x, where gemm.cu does not apply: on other GPUs, in float32, or for a batch of matrices.
 //
-// With `routed`, items have one row each and route.cu has grouped them, so that a block's rows share one matrix.
+// A block stages COLUMNS rows of x, which all its warps multiply with their own warp tiles.
 // Parameters: those of product.cuh; K, WARPS, ROWS, DEPTH, COLUMNS and BLOCKS as in gemv.cu; PRECISE; WHOLE,
-// whether n is a multiple of 8; HOPPER, whether to use its wide MMA.
-#include "gemm/product.cuh"
-#include "gemm/slab.cuh"
+// whether n is a multiple of 8; HOPPER, whether to use wgmma.
+#include "gemm/block_rows.cuh"
+#include "gemm/warp_tile.cuh"
 
-using Tile = Slab<Format, X, ROWS, DEPTH, K, PRECISE>;
-constexpr int TOKENS = COLUMNS / COLUMNS_PER_ROW, THREADS = 32 * WARPS, PIECES = DEPTH / 8, RUN = 2 * Tile::TILES;
+using Tile = WarpTile<Format, X, ROWS, DEPTH, K, PRECISE>;
+constexpr int TOKENS = COLUMNS / COLUMNS_PER_ROW, THREADS = 32 * WARPS, PIECES = DEPTH / 8, RUN = 2 * Tile::MMA_TILES;
 
 struct Shared {
   Words4 x[2][DEPTH / 64][COLUMNS][8];
-  Tile::Shared slabs[WARPS];
+  Tile::Shared tiles[WARPS];
   u32 x_row[TOKENS], out_row[TOKENS];
 };
 static_assert(sizeof(Shared) <= SHARED, "the planner reserves too little shared memory");
@@ -33,22 +33,14 @@ template <int USED, class Body> DEVICE void with_used_runs(int columns, Body bod
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
-    KERNEL(PRODUCT_INPUTS, OUT* out, PRODUCT_SCALARS, int routed) {
+    KERNEL(PRODUCT_INPUTS, OUT* out, PRODUCT_SCALARS, int max_groups) {
   PRODUCT_SELECTORS;
   Shared& shared = *reinterpret_cast<Shared*>(shared_bytes());
-  u32 matrix, start, item = 0;
-  int tokens;
-  if (routed) {
-    if (row_block() >= routed) return;
-    const Words4 group = groups[row_block()];
-    matrix = group.at[0], start = group.at[1], tokens = group.at[2];
-    if (!tokens) return;
-  } else {
-    item = row_block() / ceil_div(m, TOKENS);
-    if (item >= items) return;
-    matrix = right(item), start = row_block() % ceil_div(m, TOKENS) * TOKENS, tokens = math::min(m - int(start), TOKENS);
-  }
-  const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4, columns = tokens * COLUMNS_PER_ROW;
+  const BlockRows<TOKENS> block(left, right, routing_table, items, m, max_groups);
+  if (!block.tokens) return;
+  const u32 matrix = block.matrix;
+  const int tokens = block.tokens, columns = tokens * COLUMNS_PER_ROW;
+  const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   const int row = (blockIdx.x * WARPS + warp) * ROWS, rows = math::min(n - row, ROWS);
   const auto w = Weights<Format>{codes, scales, biases, K}.from_row(u64(matrix) * n + row);
   const bool aligned = is_aligned(x, 16) && is_aligned(codes, 4 * Tile::WORDS);
@@ -56,9 +48,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
   if (aligned) tile.fetch(w, rows, 0);
 
   _Pragma("unroll 1") for (int i = threadIdx.x; i < tokens; i += THREADS) {
-    const u32 to = routed ? order[start + i] : item * m + start + i;
-    shared.out_row[i] = to;
-    shared.x_row[i] = routed ? left(to) : left(item) * m + start + i;
+    shared.out_row[i] = block.out_row(i);
+    shared.x_row[i] = block.x_row(i);
   }
   __syncthreads();
 
@@ -71,7 +62,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
     return;
   }
 
-  float sums[Tile::TILES][COLUMNS / 8][4] = {};
+  float sums[Tile::MMA_TILES][COLUMNS / 8][4] = {};
   with_used_runs<COLUMNS / 8>(columns, [&](auto used) {
     // Columns past the last repeat it, so that no copy needs a branch.
     constexpr u32 STRIDE = THREADS / PIECES, COPIES = ceil_div(u32(8 * decltype(used)::value), STRIDE);
@@ -90,7 +81,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
     };
     stage(0);
     _Pragma("unroll 1") for (u32 at = 0; at < K; at += DEPTH) {
-      tile.commit(shared.slabs[warp]);
+      tile.commit(shared.tiles[warp]);
       cp_async_wait_all();
       __syncthreads();
       if (at + DEPTH < K) {
@@ -99,10 +90,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
       }
       const auto& staged = shared.x[at / DEPTH % 2];
       if constexpr (HOPPER) {
-        Tile::multiply_wgmma<decltype(used)::value>(shared.slabs[warp], staged, sums);
+        Tile::multiply_wgmma<decltype(used)::value>(shared.tiles[warp], staged, sums);
       } else if (rows > 0) {
         const auto b = [&](int j, int chunk) { return staged[chunk / 2][8 * j + g][swizzle(chunk % 2 * 4, g) + t]; };
-        Tile::multiply<decltype(used)::value>(shared.slabs[warp], b, sums);
+        Tile::multiply<decltype(used)::value>(shared.tiles[warp], b, sums);
       }
     }
   });

@@ -1,10 +1,11 @@
 // What the kernels for out[item] = x[lhs[item]] @ w[rhs[item]] have in common. Each item has m rows.
 //
-// Parameters: FORMAT; X and OUT, the types of x and out; TERMS, 0 for plain x, else the terms per row from split.cu.
+// Parameters: FORMAT; X and OUT, the types of x and out; HI_LO_PARTS, 0 for plain x, else the parts of a row
+// from split.cu.
 #include "formats.cuh"
 
 using Format = FORMAT;
-constexpr int COLUMNS_PER_ROW = math::max(TERMS, 1);
+constexpr int COLUMNS_PER_ROW = math::max(HI_LO_PARTS, 1);
 
 // Which matrix of a stack an item uses: from a table if `repeat` is 0, else by broadcasting.
 struct Selector {
@@ -17,9 +18,8 @@ struct Selector {
 };
 
 // MLX spends time on each input, so a launch has only the OPTIONAL_INPUTS that it needs. They hide these.
-constexpr const u32 *lhs = nullptr, *rhs = nullptr, *order = nullptr;
+constexpr const u32 *lhs = nullptr, *rhs = nullptr, *routing_table = nullptr;
 constexpr const float *row_scales = nullptr, *global_scales = nullptr;
-constexpr const Words4* groups = nullptr;
 #define PRODUCT_INPUTS const X *x, const u32 *codes, const Format::Scale *scales, const Format::Scale *biases OPTIONAL_INPUTS
 #define PRODUCT_SCALARS \
   int items, int m, int n, int lhs_repeat, int lhs_count, int rhs_repeat, int rhs_count, int globally_scaled
@@ -27,8 +27,9 @@ constexpr const Words4* groups = nullptr;
   const Selector left{lhs, u32(lhs_repeat), u32(lhs_count)};     \
   const Selector right{rhs, u32(rhs_repeat), u32(rhs_count)};    \
   const auto output_scale = [&](u64 x_row, u32 matrix) {         \
-    return (TERMS ? row_scales[x_row] : 1.0f) *                  \
-           (Format::GROUP == 16 && globally_scaled ? tensor_scale(global_scales[matrix]) : 1.0f); \
+    const float of_row = HI_LO_PARTS ? row_scales[x_row] : 1.0f; \
+    if (Format::GROUP != 16 || !globally_scaled) return of_row;  \
+    return of_row * tensor_scale(global_scales[matrix]);         \
   }
 
 // Blocks along x take the output's columns. Its rows are spread over y and z, which hold only 65,535 each.
@@ -40,7 +41,9 @@ __device__ __noinline__ float unaligned_dot(const X* x, Weights<Format> w) {
   for (int unit = 0; unit < w.width / 8; ++unit) {
     const auto values = w.dequantize(unit);
     float part = 0;
-    UNROLL for (int i = 0; i < 8 * COLUMNS_PER_ROW; ++i) part += values.at[i % 8] * x[i / 8 * w.width + 8 * unit + i % 8];
+    UNROLL for (int column = 0; column < COLUMNS_PER_ROW; ++column) {
+      UNROLL for (int i = 0; i < 8; ++i) part += values.at[i] * x[column * w.width + 8 * unit + i];
+    }
     sum += part;
   }
   return sum;

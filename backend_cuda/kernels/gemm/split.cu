@@ -1,8 +1,8 @@
-// Split each row of x into TERMS rows of f16. One block of THREADS per row. Parameters: X, TERMS, THREADS.
+// The hi/lo split of each row of x into PARTS rows of f16. One block of THREADS per row. Parameters: X, PARTS, THREADS.
 #include "gemm/split.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    KERNEL(const X* __restrict__ x, f16* __restrict__ terms, float* row_scales, int rows, int k) {
+    KERNEL(const X* __restrict__ x, f16* __restrict__ parts, float* row_scales, int rows, int k) {
   __shared__ float scratch[THREADS / 32];
   const u64 row = blockIdx.z * gridDim.y + blockIdx.y;
   if (row >= rows) return;
@@ -11,7 +11,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   _Pragma("unroll 8") for (int i = threadIdx.x; i < k; i += THREADS) largest = fmaxf(largest, finite_magnitude(x[i]));
   const Splitter splitter(block_reduce<THREADS>(largest, Max{}, scratch));
   _Pragma("unroll 8") for (int i = threadIdx.x; i < k; i += THREADS) {
-    splitter.store<TERMS>(x[i], terms + row * TERMS * k + i, k);
+    splitter.store<PARTS>(x[i], parts + row * PARTS * k + i, k);
   }
   if (threadIdx.x == 0) row_scales[row] = splitter.scale();
 }

@@ -1,5 +1,5 @@
-// Write floats as f16 terms for the tensor cores: value = scale * (high + low), with one power-of-two scale per row.
-// One term holds a bf16 exactly, which is how sm_75 multiplies them. Two keep 22 bits of a float32.
+// Write floats as f16 parts for the tensor cores: value = scale * (high + low), with one power-of-two scale per row.
+// One part holds a bf16 exactly, which is how sm_75 multiplies them. Two keep 22 bits of a float32.
 #include "reduce.cuh"
 
 DEVICE float finite_magnitude(float value) { return fabsf(value) <= 3.4028235e38f ? fabsf(value) : 0.0f; }
@@ -9,7 +9,7 @@ struct Splitter {
   DEVICE explicit Splitter(float largest) : exponent(math::max(int(__float_as_uint(largest) >> 23) - 14, 1)) {}
   DEVICE float scale() const { return __uint_as_float(exponent << 23); }
 
-  // Store the terms `pitch` apart.
+  // Store the parts `pitch` apart.
   template <int COUNT> DEVICE void store(float value, f16* to, int pitch) const {
     value *= __uint_as_float((254 - exponent) << 23);
     const f16 high = value;

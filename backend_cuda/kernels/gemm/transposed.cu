@@ -1,9 +1,9 @@
 // x @ w for many rows of x and weights that are quantized along the output: the gradient of routed experts.
 //
 // A warp makes COLUMNS tokens x 64 outputs on tensor cores, with no shared memory. Lane (g, t) decodes unit g of rows
-// 8t to 8t + 7 of every 32, and pairs neighbouring rows. As in slab.cuh, x is read in the same order.
+// 8t to 8t + 7 of every 32, and pairs neighbouring rows. As in warp_tile.cuh, x is read in the same order.
 // Parameters: those of product.cuh; K, the length of a row of w, which is n here; COLUMNS, WARPS and BLOCKS.
-#include "gemm/share.cuh"
+#include "gemm/block_rows.cuh"
 
 constexpr int RUNS = COLUMNS / 8;
 
@@ -39,17 +39,17 @@ struct Units {
 };
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS)
-    KERNEL(PRODUCT_INPUTS, OUT* out, PRODUCT_SCALARS, int routed, int k) {
+    KERNEL(PRODUCT_INPUTS, OUT* out, PRODUCT_SCALARS, int max_groups, int k) {
   PRODUCT_SELECTORS;
-  const Share<COLUMNS> share(left, right, order, groups, items, m, routed);
+  const BlockRows<COLUMNS> block(left, right, routing_table, items, m, max_groups);
   const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4, first = 8 * (blockIdx.x * WARPS + threadIdx.x / 32);
-  if (!share.tokens || first >= K / 8) return;
+  if (!block.tokens || first >= K / 8) return;
   const int unit = math::min(first + g, K / 8 - 1);
-  const auto w = Weights<Format>{codes, scales, biases, K}.from_row(u64(share.matrix) * k + 8 * t);
+  const auto w = Weights<Format>{codes, scales, biases, K}.from_row(u64(block.matrix) * k + 8 * t);
   Units next;
   next.fetch(w, unit);
   u32 x_rows[RUNS];
-  UNROLL for (int j = 0; j < RUNS; ++j) x_rows[j] = share.x_row(8 * j + g);
+  UNROLL for (int j = 0; j < RUNS; ++j) x_rows[j] = block.x_row(8 * j + g);
 
   float sums[RUNS][4][4] = {};
   _Pragma("unroll 1") for (int at = 0; at < k; at += 32) {
@@ -67,17 +67,17 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS)
     next.decode(a);
     if (at + 32 < k) next.fetch(w.from_row(at + 32), unit);
     UNROLL for (int j = 0; j < RUNS; ++j) {
-      if (8 * j >= share.tokens) break;
+      if (8 * j >= block.tokens) break;
       UNROLL for (int i = 0; i < 8; ++i) mma<X>(sums[j][i % 4], a[i / 4][i % 4], b[j].at[i / 4 * 2], b[j].at[i / 4 * 2 + 1]);
     }
   }
 
-  const float scale = output_scale(0, share.matrix);
+  const float scale = output_scale(0, block.matrix);
   UNROLL for (int c = 0; c < 2 * RUNS; ++c) {
     const int token = c / 2 * 8 + 2 * t + c % 2;
-    if (token >= share.tokens || unit != first + g) break;
+    if (token >= block.tokens || unit != first + g) break;
     Vector<OUT, 8> values;
     UNROLL for (int i = 0; i < 8; ++i) values.at[i] = sums[c / 2][i / 2][i % 2 * 2 + c % 2] * scale;
-    reinterpret_cast<Vector<OUT, 8>*>(out + u64(share.out_row(token)) * K)[unit] = values;
+    reinterpret_cast<Vector<OUT, 8>*>(out + u64(block.out_row(token)) * K)[unit] = values;
   }
 }

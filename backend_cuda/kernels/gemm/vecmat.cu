@@ -2,25 +2,27 @@
 //
 // A block makes TOKENS x 64 outputs: 8 threads across the columns, and the rest down K.
 // Parameters: those of product.cuh; COLUMNS, the rows of x per block; WARPS; PRECISE, or else weights are rounded to X.
-#include "gemm/share.cuh"
+#include "gemm/block_rows.cuh"
 
 constexpr int TOKENS = COLUMNS, THREADS = 32 * WARPS;
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    KERNEL(PRODUCT_INPUTS, OUT* out, PRODUCT_SCALARS, int routed, int k) {
+    KERNEL(PRODUCT_INPUTS, OUT* out, PRODUCT_SCALARS, int max_groups, int k) {
   PRODUCT_SELECTORS;
   __shared__ float partial[THREADS / 32][TOKENS][64];
-  const Share<TOKENS> share(left, right, order, groups, items, m, routed);
-  if (!share.tokens) return;
+  const BlockRows<TOKENS> block(left, right, routing_table, items, m, max_groups);
+  if (!block.tokens) return;
   const int unit = math::min(int(8 * blockIdx.x + threadIdx.x % 8), n / 8 - 1);
-  const auto w = Weights<Format>{codes, scales, biases, n}.from_row(u64(share.matrix) * k);
+  const auto w = Weights<Format>{codes, scales, biases, n}.from_row(u64(block.matrix) * k);
   const X* x_rows[TOKENS];
-  UNROLL for (int j = 0; j < TOKENS; ++j) x_rows[j] = x + u64(share.x_row(j)) * k;
+  UNROLL for (int j = 0; j < TOKENS; ++j) x_rows[j] = x + u64(block.x_row(j)) * k;
 
   float sums[TOKENS][8] = {};
   _Pragma("unroll 4") for (int row = threadIdx.x / 8; row < k; row += THREADS / 8) {
     auto values = w.from_row(row).dequantize(unit);
-    UNROLL for (int i = 0; i < 8 * !PRECISE; ++i) values.at[i] = X(values.at[i]);
+    if constexpr (!PRECISE) {
+      UNROLL for (int i = 0; i < 8; ++i) values.at[i] = X(values.at[i]);
+    }
     UNROLL for (int j = 0; j < TOKENS; ++j) {
       const float activation = x_rows[j][row];
       UNROLL for (int i = 0; i < 8; ++i) sums[j][i] = fmaf(activation, values.at[i], sums[j][i]);
@@ -33,10 +35,10 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     if (threadIdx.x % 32 < 8) partial[threadIdx.x / 32][i / 8][threadIdx.x % 8 * 8 + i % 8] = sum;
   }
   __syncthreads();
-  for (int i = threadIdx.x; i < 64 * share.tokens; i += THREADS) {
+  for (int i = threadIdx.x; i < 64 * block.tokens; i += THREADS) {
     const int column = 64 * blockIdx.x + i % 64;
     float sum = 0;
     UNROLL for (int warp = 0; warp < THREADS / 32; ++warp) sum += partial[warp][i / 64][i % 64];
-    if (column < n) out[u64(share.out_row(i / 64)) * n + column] = sum * output_scale(0, share.matrix);
+    if (column < n) out[u64(block.out_row(i / 64)) * n + column] = sum * output_scale(0, block.matrix);
   }
 }
