@@ -3,6 +3,7 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -70,6 +71,10 @@ class Call(ABC):
     def op_by_op(self) -> Any:
         return self._bound()
 
+    def recording(self) -> AbstractContextManager[collectives.Log]:
+        """Keep what the real call exchanges with other ranks, if a program could do the same."""
+        return nullcontext([])
+
     @abstractmethod
     def build(self, observer: Observer, result: Any) -> Program:
         """Trace and build a program, after ``observer`` has watched the real call give ``result``."""
@@ -105,6 +110,9 @@ class Step(Call):
 
     def reopen(self) -> None:
         self._session = sessions.session_of(self.cache, self.tokens, self._rounded)
+
+    def recording(self) -> AbstractContextManager[collectives.Log]:
+        return collectives.recording()
 
     def build(self, observer: Observer, result: Any) -> StepProgram:
         mx.eval(_arrays_in(result), self._cache_states())  # Loads the weights in use, and no others.

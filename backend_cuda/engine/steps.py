@@ -3,13 +3,12 @@
 import weakref
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Collection, Sequence
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 from backend_cuda.compiler import collectives, weights
 from backend_cuda.compiler.ir.graph import Unsupported
 from backend_cuda.engine import agreement
-from backend_cuda.engine.call import Call, Program, Step
+from backend_cuda.engine.call import Call, Program
 from backend_cuda.engine.guard.observer import Observer
 from backend_cuda.engine.guard.snapshot import Guard
 from backend_cuda.engine.history import FIRST_KINDS, WARMING_UP, History
@@ -136,7 +135,7 @@ class Steps:
         """Make the real call, and then the same call again through a new program, whose result is the one returned."""
         rewind = layers.checkpoint(call.cache)
         call.reopen()
-        with collectives.recording() if isinstance(call, Step) else nullcontext([]) as exchanges:
+        with call.recording() as exchanges:
             result, observer = self._observe(call, roots)
         guard, owner = observer.reads.guard, roots[0]
         if not weights.can_load(observer.reads.arrays):

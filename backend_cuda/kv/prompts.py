@@ -151,8 +151,8 @@ class PromptSession:
             positions.set_buffers(fields, own)
             group.after.write_counters(fields, group.after.index, rotated=False)
             watches.watch(cache, Watch(flight, is_writable=not group.slides))
-        for cache, own in zip(self._recurrent, states, strict=True):
-            fields_of(cache)["cache"][:] = own
+        for cache, new_states in zip(self._recurrent, states, strict=True):
+            fields_of(cache)["cache"][:] = new_states
         mx.async_eval(views)  # Another thread could not evaluate them.
 
 

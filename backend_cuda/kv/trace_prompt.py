@@ -28,7 +28,8 @@ class TracedPrompt(NamedTuple):
         return {i: [(node.shape, node.dtype) for node in nodes] for i, nodes in enumerate(self.appends)}
 
     def rewritten(self, rewrite: Callable[[list[Node]], Sequence[Node]]) -> "TracedPrompt":
-        outputs = [node for own in (*self.appends, *self.states, self.results) for node in own if node]
+        lists: list[Sequence[Node | None]] = [*self.appends, *self.states, self.results]
+        outputs = [node for own in lists for node in own if node]
         return _unflattened(rewrite(outputs), self.appends, self.states)
 
 
@@ -51,7 +52,7 @@ def trace_prompt(
             _TracedGroup(group._replace(tokens=TOKENS), kv_axis.SIZES[i], *integers[1 + 2 * i : 3 + 2 * i])
             for i, group in enumerate(session.groups)
         ]
-        kv, recurrent = [], []
+        kv, recurrent = list[proxies.KVProxy](), list[proxies.RecurrentProxy]()
 
         def make(layout: CacheLayout) -> Any:
             nonlocal next_slot

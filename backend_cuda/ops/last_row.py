@@ -26,15 +26,20 @@ _latest: list[_Logits] = []
 def with_last_row(logits: mx.array, last: mx.array) -> mx.array:
     """Return ``logits [1, tokens, ...]`` with ``last [1, 1, ...]`` in its last row."""
     stock.setitem(logits, (slice(None), slice(-1, None)), last)
-    _latest[:] = [_Logits(weakref.ref(logits, lambda _, latest=_latest: latest.clear()), logits.__copy__(), last)]
+    _latest[:] = [_Logits(weakref.ref(logits, _forget), logits.__copy__(), last)]
     return logits
+
+
+def _forget(_reference: Any, latest: list[_Logits] = _latest) -> None:
+    """Use no global: the logits may die as Python exits, after this module has been emptied."""
+    latest.clear()
 
 
 def read(x: mx.array, key: tuple[Any, ...]) -> mx.array | None:
     """Return ``x[key]`` if ``x`` is the latest prompt's logits and that reads only their last row."""
     for logits in _latest[:]:
         if logits.array() is x and record_of(x) == record_of(logits.original):
-            return _from_last_row(logits.last, key, x.shape[1])
+            return _from_last_row(logits.last, key, logits.original.shape[1])
     return None
 
 

@@ -11,7 +11,7 @@ from backend_cuda.compiler.prompt.eager import Eager
 from backend_cuda.compiler.prompt.row_kernel import RowKernel
 from backend_cuda.ops.attention import CausalAttention
 from backend_cuda.ops.gated_delta import DeltaScan
-from backend_cuda.ops.gemm import Gemm
+from backend_cuda.ops.gemm import BoundGemm, Gemm
 from backend_cuda.runtime.launch import Kernel
 from backend_cuda.runtime.probe import Gpu
 
@@ -66,10 +66,10 @@ def bind(op: KernelOp, max_tokens: int, gpu: Gpu) -> Bound:
     return Bound(scan.kernels, partial(_scan, scan))
 
 
-def _multiply(gemm: Callable[..., mx.array], count: int, arrays: list[mx.array], tables: Tables) -> list[mx.array]:
+def _multiply(gemm: BoundGemm, count: int, arrays: list[mx.array], tables: Tables) -> list[mx.array]:
     integers, x, *others = arrays
     weights, extras, grouped = others[:count], others[count:], []
-    if routing := gemm.routing:  # type: ignore[attr-defined]
+    if routing := gemm.routing:
         routes = extras.pop()
         key = routing, id(routes)
         if key not in tables:

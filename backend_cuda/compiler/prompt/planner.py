@@ -15,6 +15,7 @@ from backend_cuda.compiler.ir.graph import Node, Op, walk
 from backend_cuda.compiler.prompt import eager, fusions, row_kernel, sizes, storing
 from backend_cuda.compiler.prompt.eager import Eager
 from backend_cuda.compiler.prompt.launches import INTEGERS, GemmLaunch, KernelOp, Launch
+from backend_cuda.compiler.prompt.products import Products, find_products, packed_weights
 from backend_cuda.compiler.prompt.row_kernel import Operand, RowKernel
 from backend_cuda.runtime.probe import Gpu
 
@@ -78,7 +79,7 @@ class Plan:
         logits = {node: found for node in results if (found := fusions.find_logits(node, self._readers))}
         in_logits = {node for found in logits.values() for node in found.nodes if node.op != Op.BROADCAST}
         nodes = [node for node in nodes if node not in in_logits]
-        products = fusions.find_products(nodes, self._readers, self._gpu) if self._gpu else []
+        products = find_products(nodes, self._readers, self._gpu) if self._gpu else []
         products_of = {member: each for each in products for member in each.members}
         launched = [node for node in nodes if not self._is_on_demand(node)]
         due = _after_their_last_launch(states, nodes, launched)
@@ -118,11 +119,11 @@ class Plan:
 
     # Tuned kernels
 
-    def _launch_products(self, products: fusions.Products) -> None:
+    def _launch_products(self, products: Products) -> None:
         if (products.combined or products.members[0]) in self._stored:
             return
         x, *routes = self._plain([products.x, products.routes] if products.routes else [products.x])
-        weights = [node for member in products.members for node in fusions.packed_weights(member)]
+        weights = [node for member in products.members for node in packed_weights(member)]
         inputs = [x, *self._plain([*weights, *products.extras]), *routes]
         [slot] = self._add(GemmLaunch(products.gemm, len(weights)), inputs, 1)
         if products.combined:

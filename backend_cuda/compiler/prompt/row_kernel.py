@@ -21,12 +21,11 @@ from backend_cuda.compiler.ir.graph import Node, Op, Unsupported
 from backend_cuda.compiler.prompt import sizes
 from backend_cuda.runtime.launch import C_TYPES, Kernel, ceil_div
 from backend_cuda.runtime.probe import Gpu
+from backend_cuda.tuning.prompt import MIN_LANES
 
 VECTOR_BYTES = 16
 MAX_WIDTH = 8
 """The neighbours that a thread takes at once."""
-MIN_LANES = 8
-"""That share a row of a reduction. Fewer would read less than a cache line together."""
 
 
 class Operand(NamedTuple):

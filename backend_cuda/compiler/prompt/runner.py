@@ -22,18 +22,16 @@ from backend_cuda.compiler.prompt.sizes import Lengths
 from backend_cuda.ops.numbers import integers_on_gpu
 from backend_cuda.runtime import launch
 from backend_cuda.runtime.probe import Gpu
+from backend_cuda.tuning.prompt import LAYERS_AHEAD, PACED_TOKENS, SMALLEST_BUCKET
 
-SMALLEST_BUCKET = 16
-"""Buffers and grids are sized for a power of two of tokens, from this one up. Blocks past the real count leave."""
-PACED_TOKENS = 256
-"""From this many tokens the host keeps close to the GPU, since queued work holds its buffers."""
-LAYERS_AHEAD = 2
+Function = Callable[..., Sequence[mx.array]]
 
 
 class _Segment(NamedTuple):
-    """Launches whose slots are numbered from the segment's inputs on. It holds no array."""
+    """Kernels in a row. Arrays are numbered from its inputs on, in the order that they are made. It holds none."""
 
-    launches: tuple[Launch, ...]
+    ops: tuple[KernelOp, ...]
+    operands: tuple[tuple[int, ...], ...]
     outputs: tuple[int, ...]
     is_replayed: bool
 
@@ -73,7 +71,7 @@ class PromptRunner:
         self.launches = [*at_once, *lazy]
         self._segments: dict[_Segment, int] = {}
         self._steps = self._schedule(at_once, lazy, plan)
-        self._buckets: dict[int, list[Callable[..., Sequence[mx.array]]]] = {}
+        self._buckets: dict[int, list[Function]] = {}
 
     def _schedule(self, at_once: list[Launch], lazy: list[Launch], plan: Plan) -> list[_Step]:
         urgent = list(_runs(at_once, plan.exact))
@@ -107,20 +105,20 @@ class PromptRunner:
         def renumbered(slots: Sequence[int]) -> tuple[int, ...]:
             return tuple(numbers[slot] for slot in slots)
 
-        own = tuple(Launch(each.op, renumbered(each.inputs), renumbered(each.outputs)) for each in run)
-        segment = _Segment(own, renumbered(outputs), is_replayed=plan.exact.isdisjoint(inputs))
+        ops = tuple(each.op for each in run if not isinstance(each.op, Eager))
+        operands = tuple(renumbered(each.inputs) for each in run)
+        segment = _Segment(ops, operands, renumbered(outputs), is_replayed=plan.exact.isdisjoint(inputs))
         return _Step(self._segments.setdefault(segment, len(self._segments)), inputs, outputs)
 
-    def _bind(self, max_tokens: int) -> list[Callable[..., Sequence[mx.array]]]:
+    def _bind(self, max_tokens: int) -> list[Function]:
         """Return each segment's function, having compiled their kernels side by side."""
         assert self._gpu
-        ops: list[KernelOp] = [each.op for segment in self._segments for each in segment.launches]  # type: ignore[misc]
+        ops = [op for segment in self._segments for op in segment.ops]
         bound = {op: launches.bind(op, max_tokens, self._gpu) for op in dict.fromkeys(ops)}
         launch.compile_all([kernel for each in bound.values() for kernel in each.kernels])
-        functions = []
+        functions: list[Function] = []
         for segment in self._segments:
-            own = [bound[each.op] for each in segment.launches]  # type: ignore[index]
-            function = partial(_run_segment, segment, own)
+            function = partial(_run_segment, segment, [bound[op] for op in segment.ops])
             functions.append(
                 launch.replayed((segment, max_tokens, self._gpu), function) if segment.is_replayed else function
             )
@@ -133,7 +131,7 @@ class PromptRunner:
         lengths, values = Lengths(integers), self._constants.copy()
         for number, slot in self._inputs.items():
             values[slot] = inputs[number]
-        functions = []
+        functions: list[Function] = []
         if self._gpu:
             max_tokens = bucket(lengths.tokens)
             if max_tokens not in self._buckets:
@@ -194,6 +192,6 @@ def _runs(launches: Sequence[Launch], exact: set[int]) -> Iterator[list[Launch]]
 
 def _run_segment(segment: _Segment, bound: Sequence[Bound], *inputs: mx.array) -> list[mx.array]:
     values, tables = list(inputs), launches.Tables()
-    for each, (_, run) in zip(segment.launches, bound, strict=True):
-        values += run([values[slot] for slot in each.inputs], tables)
+    for operands, (_, run) in zip(segment.operands, bound, strict=True):
+        values += run([values[number] for number in operands], tables)
     return [values[slot] for slot in segment.outputs]

@@ -1,0 +1,158 @@
+"""Rules that join a prompt's quantized products into launches of the GEMM."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Any
+
+import mlx.core as mx
+
+from backend_cuda.compiler.ir.analysis import ancestors
+from backend_cuda.compiler.ir.graph import Node, Op
+from backend_cuda.compiler.prompt import epilogue, sizes
+from backend_cuda.compiler.prompt.fusions import ELEMENTWISE, Readers, fits_a_row_kernel
+from backend_cuda.ops.gemm import Gemm
+from backend_cuda.runtime.probe import Gpu
+
+MAX_MATRICES = 4
+"""That one launch of the GEMM takes."""
+
+
+@dataclass
+class Products:
+    """One launch of the GEMM: products that share their activations, and for experts their routes."""
+
+    gemm: Gemm
+    members: list[Node]
+    x: Node
+    routes: Node | None
+    combined: Node | None = None
+    """The node that the epilogue makes of two members, which are then not stored."""
+    extras: Sequence[Node] = ()
+    """The weights that the epilogue reads."""
+
+
+def find_products(nodes: Sequence[Node], readers: Readers, gpu: Gpu) -> list[Products]:
+    """Return the launches for all the quantized products that the GEMM takes."""
+    siblings = defaultdict[Any, list[Products]](list)
+    for node in nodes:
+        single = _single_product(node)
+        if single and single.gemm.supports(gpu):
+            siblings[single.x, single.routes, replace(single.gemm, widths=())].append(single)
+    found = []
+    for singles in siblings.values():
+        pairs, singles = _gated_pairs(singles, readers)
+        found += [*pairs, *_side_by_side(singles, readers)]
+    return found
+
+
+def packed_weights(product: Node) -> tuple[Node, ...]:
+    return product.inputs[2 if product.op == Op.GATHER_QMM else 1 :]
+
+
+def _single_product(node: Node) -> Products | None:
+    if node.op not in (Op.QMM, Op.GATHER_QMM) or sizes.token_axis_of(node) != 0:
+        return None
+    x, weights = node.inputs[0], packed_weights(node)
+    if x.dtype != node.dtype or any(each.op != Op.WEIGHT for each in weights):
+        return None
+    gemm = Gemm(node.attrs["format"], node.dtype, x.shape[-1], (node.shape[-1],), per_token=sizes.rows_per_token(node))
+    if node.op == Op.QMM:
+        return Products(gemm, [node], sizes.same_rows(x), None)
+    if x.shape[1] != 1 or not node.attrs["transpose"]:
+        return None
+    x, repeats = _without_repeats(sizes.same_rows(x), gemm.k)
+    gemm = replace(gemm, experts=weights[0].shape[0], x_repeats=repeats)
+    return Products(gemm, [node], x, _without_sign_change(node.inputs[1]))
+
+
+def _without_repeats(x: Node, k: int) -> tuple[Node, int]:
+    """A token's activations are repeated for each of its experts. The GEMM reads them from one row."""
+    if x.op == Op.BROADCAST and x.shape[-1] == k:
+        source = x.inputs[0]
+        if sizes.token_axis_of(source) is not None and prod(sizes.row_shape(source)) == source.shape[-1] == k:
+            return sizes.same_rows(source), prod(sizes.row_shape(x)) // k
+    return x, 1
+
+
+def _without_sign_change(routes: Node) -> Node:
+    routes = sizes.same_rows(routes)
+    if routes.op == Op.CAST and routes.inputs[0].dtype == mx.int32:
+        return sizes.same_rows(routes.inputs[0])
+    return routes
+
+
+def _gated_pairs(singles: list[Products], readers: Readers) -> tuple[list[Products], list[Products]]:
+    """Two products that are only read through one elementwise function, as gate and up are, become one launch."""
+    pairs, rest = [], []
+    waiting = list(singles)
+    while waiting:
+        first = waiting.pop(0)
+        for second in waiting:
+            if pair := _gated_pair(first, second, readers):
+                waiting.remove(second)
+                pairs.append(pair)
+                break
+        else:
+            rest.append(first)
+    return pairs, rest
+
+
+def _gated_pair(first: Products, second: Products, readers: Readers) -> Products | None:
+    members = [*first.members, *second.members]
+    combined = _meeting_point(members, readers) if first.gemm == second.gemm else None
+    written = combined and epilogue.write(combined, members, first.routes)
+    if not written:
+        return None
+    code, extras = written
+    gemm = replace(first.gemm, widths=2 * first.gemm.widths, epilogue=code)
+    return Products(gemm, members, first.x, first.routes, combined, extras)
+
+
+def _meeting_point(members: Sequence[Node], readers: Readers) -> Node | None:
+    """Return the first node of the members' type through which all their uses pass, by elementwise ops alone."""
+    width, dtype = members[0].shape[-1], members[0].dtype
+    reached, stack = dict.fromkeys(members), list(members)
+    while stack:
+        for reader in readers[stack.pop()]:
+            keeps_columns = reader.op in ELEMENTWISE or (reader.op == Op.RESHAPE and reader.shape[-1] == width)
+            if keeps_columns and reader not in reached:
+                reached[reader] = None
+                stack.append(reader)
+            if len(reached) > epilogue.MAX_NODES:
+                return None
+    candidates = []
+    for node in reached:
+        before = {each for each in ancestors([node], lambda each: each not in reached) if each in reached} - {node}
+        is_closed = all(reader in before or reader is node for each in before for reader in readers[each])
+        if node.dtype == dtype and is_closed and before.issuperset(members) and all(map(readers.get, before)):
+            candidates.append((len(before), node))
+    return min(candidates, key=lambda each: each[0])[1] if candidates else None
+
+
+def _side_by_side(singles: list[Products], readers: Readers) -> list[Products]:
+    """Dense products that only row kernels read share a launch, and may leave those kernels partial sums to add."""
+    alone, together = list[Products](), list[Products]()
+    for single in singles:
+        (together if _only_row_kernels_read(single.members[0], readers) else alone).append(single)
+    together.sort(key=lambda single: -single.gemm.widths[0])  # The wide results then start on vector boundaries.
+    step = 1 if singles and singles[0].routes else MAX_MATRICES
+    for start in range(0, len(together), step):
+        members = [single.members[0] for single in together[start : start + step]]
+        gemm = replace(together[0].gemm, widths=tuple(node.shape[-1] for node in members), may_split=True)
+        alone.append(replace(together[0], gemm=gemm, members=members))
+    return alone
+
+
+def _only_row_kernels_read(node: Node, readers: Readers) -> bool:
+    """Any other reader gets a copy from a row kernel, which would cost a launch."""
+    if not readers[node]:
+        return False
+    for reader in readers[node]:
+        is_view = sizes.same_rows(reader) is not reader
+        if is_view and not _only_row_kernels_read(reader, readers):
+            return False
+        if reader.op != Op.KV_APPEND and not fits_a_row_kernel(reader):
+            return False
+    return True
