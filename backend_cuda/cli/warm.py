@@ -1,6 +1,8 @@
 """Compile a model's kernels ahead of time, into a cache that can be copied to identical devices."""
 
 import argparse
+import os
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
@@ -12,6 +14,8 @@ from backend_cuda.runtime import cache
 
 _CHUNK = 2048
 """mlx-lm and Edge0 cut a prompt into pieces of at most this many tokens."""
+_SHORT, _RUN = 64, 16
+"""Op by op, each length up to ``_SHORT`` may have its own kernels. Past that, ``_RUN`` lengths share them."""
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -57,29 +61,72 @@ def _doublings(context: int) -> list[int]:
     return [1 << i for i in range((context - 1).bit_length())]
 
 
+def _buckets(context: int) -> list[int]:
+    """Return the longest prompt of each bucket. A compiled prompt's kernels depend on nothing else of its length."""
+    from backend_cuda.compiler.prompt.runner import bucket
+
+    return sorted({bucket(length) for length in range(1, min(context, _CHUNK) + 1)})
+
+
+def _sampled_lengths(context: int) -> list[int]:
+    longest = min(context, _CHUNK)
+    return [*range(1, min(longest, _SHORT) + 1), *range(_SHORT + _RUN, longest + _RUN, _RUN)]
+
+
+def _op_by_op() -> AbstractContextManager[Any]:
+    """A process checks its first prompt of each kind against a run op by op, and a batch's prompts always run so."""
+    from unittest import mock
+
+    return mock.patch.dict(os.environ, EDGE0_STEP="0")
+
+
 def fill_for_edge0(engine: Any, context: int) -> None:
-    """Edge0 runs what it builds, so this skips lengths. Past 64 tokens, those in one run of 16 share their kernels."""
-    lengths = (*range(1, 64), *range(64, _CHUNK + 1, 16))
-    for length in (*(each for each in lengths if each < context + 16), *(each + 2 for each in _doublings(context))):
+    """Meet every kind of prompt and step, through Edge0's own engine and sampler."""
+
+    def answer(length: int) -> None:
         engine.reset()
         engine.generate([0] * length, replace(engine.cfg.gen, eos_ids=(), max_new_tokens=4))
 
+    with _op_by_op():
+        for length in _sampled_lengths(context):
+            engine.reset()
+            engine.prefill([0] * length)
+    for length in (1, *_buckets(context), *(each + 2 for each in _doublings(context))):
+        answer(length)
+
 
 def fill(model: Any, context: int, batch: int) -> None:
-    """Meet every prompt length, size of KV cache and batch size, through mlx-lm's own code."""
+    """Meet every kind of prompt, size of KV cache and batch size, through mlx-lm's own code."""
     import mlx.core as mx
-    from mlx_lm.generate import BatchGenerator, generate_step
+    from mlx_lm.generate import generate_step
     from mlx_lm.models.cache import make_prompt_cache
+
+    def answer(length: int, cache: Any = None) -> None:
+        """mlx-lm reads ``length`` tokens as a prompt, and takes the last one for a step."""
+        list(generate_step(mx.zeros(length + 1, mx.int32), model, max_tokens=3, prompt_cache=cache))
+
+    with _op_by_op():
+        for length in _sampled_lengths(context):  # Our kernels compile as a graph is built, so none need run.
+            model(mx.zeros((1, length), mx.int32), cache=make_prompt_cache(model))
+    for mode in (_op_by_op(), nullcontext()):
+        with mode:
+            for length in (0, 1, *_buckets(context)):
+                cache = make_prompt_cache(model)
+                answer(length, cache)
+                answer(length, cache)  # A follow-up turn.
+    for length in _doublings(context):  # A long context splits its attention, and a latent cache sizes its step.
+        answer(length + 1)
+    _fill_batches(model, context, batch)
+
+
+def _fill_batches(model: Any, context: int, batch: int) -> None:
+    from mlx_lm.generate import BatchGenerator
 
     from backend_cuda.kv import positions
 
-    for length in range(1, min(context, _CHUNK) + 1):  # Our kernels compile as a graph is built, so none need run.
-        model(mx.zeros((1, length), mx.int32), cache=make_prompt_cache(model))
-    doublings = _doublings(context)
-    for length in (1, 2, *(each + 2 for each in doublings)):  # MLX's own compile only when they run.
-        list(generate_step(mx.zeros(length, mx.int32), model, max_tokens=3))
-    for length in (2, *(each for each in doublings if each >= positions.SMALLEST_CAPACITY)):
-        for size in sorted({min(positions.rounded_up(size), batch) for size in range(1, batch + 1)}):
+    sizes = sorted({min(positions.rounded_up(size), batch) for size in range(1, batch + 1)})
+    for length in (2, *(each for each in _doublings(context) if each >= positions.SMALLEST_CAPACITY)):
+        for size in sizes:
             generator = BatchGenerator(model)
             answers = [3 + i for i in range(size)]  # They leave the batch one by one.
             generator.insert([[0] * (length + i) for i in range(size)], answers)

@@ -24,6 +24,9 @@ with __import__("emulator").emulating() if {emulated} else contextlib.nullcontex
 USE = """model, tokenizer = mlx_lm.load({model!r})
     for length in (1, 7, 21, 29):
         mlx_lm.generate(model, tokenizer, list(range(length)), max_tokens=8)
+    chat = mlx_lm.models.cache.make_prompt_cache(model)
+    for length in (5, 19):
+        mlx_lm.generate(model, tokenizer, list(range(length)), max_tokens=3, prompt_cache=chat)
     mlx_lm.batch_generate(model, tokenizer, [[5, 6, 7], [8] * 6], max_tokens=[24, 20])"""
 
 
@@ -46,7 +49,7 @@ def test_a_copied_cache_compiles_nothing(kernels, tmp_path, monkeypatch):
     before = files()
     used = on_device(USE.format(model=model), copy)
     assert filled["cache"]["compiles"] and set(used["cache"]) == {"hits"}
-    assert used["step"]["traces"] >= 3
+    assert used["step"]["replays"] and used["prompt"]["replays"] >= 6
     assert files() == before
     assert kernels != "gpu" or any(path.suffix == ".ptx" for path in before), "MLX's own kernels are elsewhere"
 
