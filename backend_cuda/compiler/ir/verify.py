@@ -49,7 +49,7 @@ def verify(outputs: Iterable[Node]) -> None:
 
 
 def _check(node: Node, spec: Spec) -> None:
-    _require(type(node.shape) is tuple and min(node.shape, default=0) >= 0, "must have a tuple of sizes as its shape")
+    _require(type(node.shape) is tuple and min((0, *node.shape)) == 0, "must have a tuple of sizes as its shape")
     _require(len(node.inputs) in spec.inputs, "has the wrong number of inputs")
     for name in spec.attributes:
         if name not in node.attrs:
@@ -171,7 +171,8 @@ def _map(node: Node, *operands: Node) -> None:
     name = node.attrs["name"]
     _require(name in MAPS, "is not one of MAPS")
     _require(len(operands) == (3 if name == "where" else 2 if name in _BINARY else 1), "has the wrong number of inputs")
-    _require(all(each.shape == node.shape for each in operands), "needs operands of its own shape")
+    for each in operands:
+        _require(each.shape == node.shape, "needs operands of its own shape")
     if name == "where":
         _require(operands[0].dtype == mx.bool_, "needs a bool condition")
         operands = operands[1:]

@@ -6,6 +6,7 @@ A value that no phase stores is computed where it is read.
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from backend_cuda.compiler.ir.analysis import LEAVES, ancestors
 from backend_cuda.compiler.ir.graph import Node, Op, walk
@@ -45,7 +46,7 @@ class Phase:
 class Schedule:
     """``phases`` in launch order, the phase that is ``storing`` each node, and the ``results`` that fill the outputs.
 
-    Those are nodes of the schedule's own copy of the graph, which has some more.
+    The graph is left as it is. The schedule adds some nodes of its own, and so has copies of those that read them.
     """
 
     def __init__(self, outputs: Sequence[Node]) -> None:
@@ -55,7 +56,7 @@ class Schedule:
         self._facts = fusion.Facts()
         self._anchored: dict[Node, Phase] = {}
         self._staged: dict[Node, Node] = {}
-        for node in self._add_copy_of(outputs):
+        for node in self._add_graph(outputs):
             self.results.append(self._result(node))
         self.nodes = walk(self.results)
         self._choose_stores()
@@ -69,24 +70,26 @@ class Schedule:
         phase = self.storing.get(node)
         return phase is not None and phase is not reader and (phase.anchored or phase.level < reader.level)
 
-    def _add_copy_of(self, outputs: Sequence[Node]) -> list[Node]:
+    def _add_graph(self, outputs: Sequence[Node]) -> list[Node]:
         copies: dict[Node, Node] = {}
         for node in walk(outputs):
             inputs = [copies[each] for each in node.inputs]
             if node.op == Op.GEMV:
                 inputs[0] = self._activations(inputs[0], inputs[1])
-            copies[node] = Node(node.op, tuple(inputs), node.shape, node.dtype, node.attrs)
+            is_unchanged = tuple(inputs) == node.inputs
+            copies[node] = node if is_unchanged else Node(node.op, tuple(inputs), node.shape, node.dtype, node.attrs)
             self._add(copies[node])
         return [copies[node] for node in outputs]
 
     def _add(self, node: Node) -> None:
         """Make the node an anchor, part of an epilogue, or neither."""
         facts = self._facts
-        level = facts.level[node] = max((facts.level[each] for each in node.inputs), default=0)
-        facts.heavy_level[node] = max((facts.heavy_level[each] for each in node.inputs), default=0)
+        level = facts.level[node] = max([0] + [facts.level[each] for each in node.inputs])
+        facts.heavy_level[node] = max([0] + [facts.heavy_level[each] for each in node.inputs])
         if node.op in (Op.INPUT, Op.INTEGER) or not facts.varying.isdisjoint(node.inputs):
             facts.varying.add(node)
-        if node in facts.staging_copies or any(rule(facts, node) for rule in fusion.ANCHOR_RULES):
+        rules = fusion.ANCHOR_RULES.get(node.op)
+        if node in facts.staging_copies or (rules and any(rule(facts, node) for rule in rules)):
             self._anchored[node] = Phase(node, level, anchored=True)
             self.phases.append(self._anchored[node])
             facts.anchor_of[node] = node
@@ -158,5 +161,6 @@ class Schedule:
             self.storing[node] = phase
 
     def _list_waits(self, phase: Phase) -> None:
-        phase.nodes = list(ancestors([phase.root, *phase.epilogue], lambda node: self.is_read(node, phase)))
-        phase.waits = list(dict.fromkeys(self.storing[node] for node in phase.nodes if self.is_read(node, phase)))
+        is_read = partial(self.is_read, reader=phase)
+        phase.nodes = list(ancestors([phase.root, *phase.epilogue], is_read))
+        phase.waits = list(dict.fromkeys(self.storing[node] for node in filter(is_read, phase.nodes)))

@@ -94,8 +94,8 @@ def _signature(schedule: Schedule, phase: Phase) -> Hashable:
     def describe(node: Node) -> tuple[Any, ...]:
         if schedule.is_read(node, phase):
             return node.shape, node.dtype, numbers.get(schedule.storing[node])
-        attrs = None if node.op in _ARGUMENTS else repr(node.attrs)
+        attrs = repr(node.attrs) if node.attrs and node.op not in _ARGUMENTS else None
         roles = phase.computes(node), node in phase.stores
-        return node.shape, node.dtype, node.op, attrs, roles, *(numbers[each] for each in node.inputs)
+        return node.shape, node.dtype, node.op, attrs, roles, *map(numbers.__getitem__, node.inputs)
 
     return *map(describe, phase.nodes), *(levels.index(each.level) for each in phase.waits)

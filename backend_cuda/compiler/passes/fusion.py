@@ -5,6 +5,7 @@ result join that phase as its *epilogue*. Anything else is computed by its first
 small side phase may store it for later ones.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import mlx.core as mx
@@ -54,31 +55,25 @@ def without_reshapes(node: Node) -> Node:
 # Which nodes are anchors
 
 
-def heavy_op(facts: Facts, node: Node) -> bool:
-    return node.op in HEAVY
+def always(facts: Facts, node: Node) -> bool:
+    return True
 
 
 def large_reduction(facts: Facts, node: Node) -> bool:
-    if node.op != Op.REDUCE:
-        return False
     return size(node.inputs[0]) > (tuning.SMALL_VALUE if reduced_length(node) else tuning.MAX_UNROLLED_ELEMENTS)
 
 
 def large_sort(facts: Facts, node: Node) -> bool:
-    if node.op != Op.ARGSORT:
-        return False
     length = node.shape[-1]
     return length > tuning.MAX_INLINE_SORT or size(node) // length >= tuning.MIN_ROWS_OF_SORT_PHASE
 
 
 def concatenation_of_many(facts: Facts, node: Node) -> bool:
-    return node.op == Op.CONCATENATE and len(node.inputs) > tuning.MAX_INLINE_PARTS and size(node) <= tuning.SMALL_VALUE
+    return len(node.inputs) > tuning.MAX_INLINE_PARTS and size(node) <= tuning.SMALL_VALUE
 
 
 def embedding(facts: Facts, node: Node) -> bool:
     """Storing it lets the first layer share its code with the others."""
-    if node.op not in (Op.DEQUANTIZE, Op.TAKE):
-        return False
     if facts.level[node] > 0 or node not in facts.varying or size(node) > tuning.SMALL_VALUE:
         return False
     has_wide_rows = node.shape[-1:] >= (tuning.MIN_EMBEDDING_WIDTH,) and node.dtype.size == 2
@@ -86,27 +81,33 @@ def embedding(facts: Facts, node: Node) -> bool:
 
 
 def long_matmul(facts: Facts, node: Node) -> bool:
-    return node.op == Op.MATMUL and reduced_length(node) > 0
+    return reduced_length(node) > 0
 
 
 def chained_matmul(facts: Facts, node: Node) -> bool:
     """Short products are unrolled where they are read, so the code of a chain of them would grow exponentially."""
-    if node.op != Op.MATMUL:
-        return False
     behind = ancestors(node.inputs, facts.anchor_of.__contains__)
     return any(each.op == Op.MATMUL and each not in facts.anchor_of for each in behind)
 
 
-ANCHOR_RULES = (heavy_op, large_reduction, large_sort, concatenation_of_many, embedding, long_matmul, chained_matmul)
+ANCHOR_RULES: dict[Op, list[Callable[[Facts, Node], bool]]] = {
+    **{op: [always] for op in HEAVY},
+    Op.REDUCE: [large_reduction],
+    Op.ARGSORT: [large_sort],
+    Op.CONCATENATE: [concatenation_of_many],
+    Op.DEQUANTIZE: [embedding],
+    Op.TAKE: [embedding],
+    Op.MATMUL: [long_matmul, chained_matmul],
+}
 
 
 def needs_staging_copy(facts: Facts, x: Node, matrices: Node) -> bool:
     """Have a phase store a GEMV's activations if they are too large, or too costly, for every block to make."""
+    if without_reshapes(x) in facts.anchor_of:
+        return False
     items = x.shape[0]
     fits = matrices.op != Op.GROUPS and size_in_bytes(x) // items <= tuning.STAGED_BYTES
-    if fits and facts.cost(x) <= tuning.MAX_STAGING_COST * items:
-        return False
-    return without_reshapes(x) not in facts.anchor_of
+    return not fits or facts.cost(x) > tuning.MAX_STAGING_COST * items
 
 
 # Which nodes join the epilogue of an anchor whose phase computes one of their inputs
