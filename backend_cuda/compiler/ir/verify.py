@@ -329,19 +329,19 @@ def _gather_qmm(node: Node, x: Node, matrices: Node, *packed: Node) -> None:
     _gives(node, (*x.shape[:2], n))
 
 
-@_spec(Op.GEMV, inputs=range(3, 6), format=Format, terms=int)
+@_spec(Op.GEMV, inputs=range(3, 6), format=Format, parts=int)
 def _gemv(node: Node, x: Node, matrices: Node, *packed: Node) -> None:
     _has_axes(3, x)
     _are_floats(node)
     _are_in_memory(*packed)
     _require(x.dtype in (mx.float16, mx.bfloat16), "needs x in a tensor core's type")
-    (items, columns, width), terms = x.shape, node.attrs["terms"]
+    (items, columns, width), parts = x.shape, node.attrs["parts"]
     listed = matrices.inputs[0] if matrices.op == Op.GROUPS else matrices
     _require(listed.shape == (items,) and listed.dtype == mx.uint32, "needs one uint32 matrix for each item")
     *_, n, k = _unpacked_shape(node, *packed)
     _require(width == k, "needs x as wide as w")
-    _require(terms > 0 and columns % terms == 0, "needs the same number of terms for each row")
-    _gives(node, (items, columns // terms, n))
+    _require(parts > 0 and columns % parts == 0, "needs the same number of parts for each row")
+    _gives(node, (items, columns // parts, n))
 
 
 @_spec(Op.GROUPS, inputs=1)

@@ -116,7 +116,7 @@ class _ItemWriter:
             coords = (*self.result_row(token), self.first_row + row)
             with body.inside(coords, root.shape):
                 arguments = f"{body.shared_pointer(kind, self.sums)}, {tiling.split_k}, {used_splits}, {token}, {row}"
-                self.values.assume(root, coords, f"{kind}::total<{root.attrs['terms']}>({arguments})")
+                self.values.assume(root, coords, f"{kind}::total<{root.attrs['parts']}>({arguments})")
                 self.values.store_all([coords])
 
 
@@ -129,15 +129,15 @@ class _GroupWriter(_ItemWriter):
         return self.values.at(self.matrices, (self.item, ZERO))
 
     def x_row(self, lane: Index) -> str:
-        items, columns, terms = self.x.shape[0], self.plan.columns, self.root.attrs["terms"]
+        items, columns, parts = self.x.shape[0], self.plan.columns, self.root.attrs["parts"]
         _, column = divmod(lane, columns)
-        token, term = divmod(column, terms)
+        token, part = divmod(column, parts)
         leader = self._member(ZERO)
         self.body.emit(f"if ({leader} == {items}u) return;")
         member = self._member(token)
-        missing = "-1" if self.plan.is_staged else f"{leader} * {terms}"
+        missing = "-1" if self.plan.is_staged else f"{leader} * {parts}"
         exists = f"{lane} < {columns} && {member} < {items}"
-        return self.body.let("int", f"{exists} ? {member} * {terms} + {term} : {missing}")
+        return self.body.let("int", f"{exists} ? {member} * {parts} + {part} : {missing}")
 
     def result_row(self, token: Index) -> tuple[Index, Index]:
         return variable(self._member(token), self.x.shape[0] + 1), ZERO

@@ -47,10 +47,10 @@ def plan_gemv(root: Node, blocks: int, is_stored: bool, gpu: Gpu) -> GemvPlan:
     """Spread over about ``blocks`` blocks at a time. If another phase has not stored x, each block computes it."""
     x, matrices, codes, *_ = root.inputs
     (items, columns, k), (_, tokens, n) = x.shape, root.shape
-    format, terms = root.attrs["format"], root.attrs["terms"]
+    format, parts = root.attrs["format"], root.attrs["parts"]
     if matrices.op == Op.GROUPS:
-        tokens = tuning.GROUP_COLUMNS // terms
-        columns = tokens * terms
+        tokens = tuning.GROUP_COLUMNS // parts
+        columns = tokens * parts
         blocks = int(blocks * tuning.GROUP_WAVES * items / _expected_matrices(items, prod(codes.shape[:-2])))
     tiling = planner.share_rows(format, n, k, columns, blocks // items)
 

@@ -1,8 +1,8 @@
 """Rewrite rules that put a graph's products on the tensor cores.
 
 A ``gemv`` has the inputs ``x [items, columns, k]`` in a tensor core's type, the matrix of each item, and the weights.
-Each row of its result takes ``terms`` columns. Where many items share matrices, it takes their ``groups`` instead: a
-table in which each row is a matrix and some of its items.
+Each row of its result takes ``parts`` columns: its hi/lo split. Where many items share matrices, it takes their
+``groups`` instead: a table in which each row is a matrix and some of its items.
 """
 
 from collections.abc import Sequence
@@ -133,45 +133,45 @@ def _gemv(b: Builder, x: Node, matrices: Node, weights: _Weights, dtype: mx.Dtyp
     items, rows, k = x.shape
     x = x if x.dtype in _HALVES else b.cast(x, mx.float32)
     is_native = not hi_lo_parts(x.dtype, gpu)
-    terms = _terms(x.dtype, weights.format, gpu)
-    passes = ceil_div(rows, tuning.MAX_COLUMNS // terms)
+    parts = _parts(x.dtype, weights.format, gpu)
+    passes = ceil_div(rows, tuning.MAX_COLUMNS // parts)
     if passes > 1:
         return _in_passes(b, x, matrices, weights, dtype, gpu, passes)
     if rows == 1 and _is_worth_grouping(items, weights, k):
-        matrices = _grouped(b, matrices, weights.matrices, tuning.GROUP_COLUMNS // terms)
+        matrices = _grouped(b, matrices, weights.matrices, tuning.GROUP_COLUMNS // parts)
 
     def gemv(columns: Node, dtype: mx.Dtype) -> Node:
         inputs, shape = (columns, matrices, *weights.packed), (items, rows, weights.rows)
-        return b.node(Op.GEMV, inputs, shape, dtype, format=weights.format, terms=terms)
+        return b.node(Op.GEMV, inputs, shape, dtype, format=weights.format, parts=parts)
 
     if is_native:
         return gemv(x, dtype)
     x = b.cast(x, mx.float32)
     if gpu.arch >= 80:
-        return gemv(_split_into_terms(b, x, terms, mx.bfloat16), dtype)
+        return gemv(_hi_lo_split(b, x, parts, mx.bfloat16), dtype)
     # sm_75 multiplies only float16, so bring each row into its range.
     largest = b.map("maximum", b.reduce("max", b.map("abs", x)), _TINY)
     scale = b.map("divide", b.broadcast(b.scalar(_F16_SCALE, mx.float32), largest.shape), largest)
-    product = gemv(_split_into_terms(b, b.map("multiply", x, scale), terms, mx.float16), mx.float32)
+    product = gemv(_hi_lo_split(b, b.map("multiply", x, scale), parts, mx.float16), mx.float32)
     return b.cast(b.map("multiply", product, b.map("multiply", largest, 1 / _F16_SCALE)), dtype)
 
 
-def _terms(dtype: mx.Dtype, format: Format, gpu: Gpu) -> int:
+def _parts(dtype: mx.Dtype, format: Format, gpu: Gpu) -> int:
     """Return how many half-precision columns stand for one row of activations."""
     if dtype == mx.float32 and gpu.arch >= 80 and format.scale_dtype not in _HALVES:
         return 3  # Two of bfloat16 keep 16 bits, which is enough only for a model that is stored in half precision.
     return max(hi_lo_parts(dtype, gpu), 1)
 
 
-def _split_into_terms(b: Builder, x: Node, terms: int, dtype: mx.Dtype) -> Node:
+def _hi_lo_split(b: Builder, x: Node, parts: int, dtype: mx.Dtype) -> Node:
     """Follow each row, rounded to ``dtype``, with rows of what the rounding has left out."""
     items, rows, k = x.shape
-    parts = [b.cast(x, dtype)]
-    while len(parts) < terms:
-        x = b.map("subtract", x, b.cast(parts[-1], mx.float32))
-        parts.append(b.cast(x, dtype))
-    together = b.concatenate([b.reshape(each, (items, rows, 1, k)) for each in parts], 2)
-    return b.reshape(together, (items, terms * rows, k))
+    rounded = [b.cast(x, dtype)]
+    while len(rounded) < parts:
+        x = b.map("subtract", x, b.cast(rounded[-1], mx.float32))
+        rounded.append(b.cast(x, dtype))
+    together = b.concatenate([b.reshape(each, (items, rows, 1, k)) for each in rounded], 2)
+    return b.reshape(together, (items, parts * rows, k))
 
 
 def _in_passes(b: Builder, x: Node, matrices: Node, weights: _Weights, dtype: mx.Dtype, gpu: Gpu, passes: int) -> Node:

@@ -31,7 +31,7 @@ DEVICE void clear_counters(u64 counters, u32 bytes) {
 }
 
 // `table` starts with a (start, count) for each block, naming its entries. An entry is an offset, with the number of a
-// base in its top bits. The first bases are the kernel's `pointers` parameters, from `first`, and `others` has the rest.
+// base in its top bits. The first bases are the kernel's `pointers` parameters, from `first`. `others` has the rest.
 template <class Others> DEVICE void load_arguments(u64 table, const u64& first, u32 pointers, Others others) {
   constexpr int OFFSET_BITS = 52;
   const auto head = global_pointer<const Vector<u32, 2>>(table)[blockIdx.x];

@@ -61,7 +61,7 @@ def good_nodes():
         (node(Op.DEQUANTIZE, packed(5), (5, 64), format=FOUR_BITS), shape),
         (node(Op.QMM, [x(2, 64), *packed(5)], (2, 5), format=FOUR_BITS), shape),
         (node(Op.GATHER_QMM, gather, (2, 1, 5), format=FOUR_BITS, transpose=True), shape),
-        (node(Op.GEMV, gemv, (2, 1, 5), format=FOUR_BITS, terms=2), shape),
+        (node(Op.GEMV, gemv, (2, 1, 5), format=FOUR_BITS, parts=2), shape),
         (node(Op.GROUPS, [routes], (2, 9), U32), "2 axes"),
         (node(Op.CACHE_WRITE, [keys, x(1, 2, 1, 4), count, count], keys.shape), shape),
         (node(Op.ATTENTION, attention, (1, 4, 1, 4), scale=0.5, masked=True, **flags), shape),
