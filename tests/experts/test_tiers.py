@@ -35,6 +35,7 @@ def test_results_equal_the_resident_model_s(everywhere, checkpoint, load, tiers,
     compiled = forced(model, 3)
     step, counts = (backend_cuda.stats().get(section, {}) for section in ("step", "experts"))
     assert ("replays" in step) == (tiers != "disk" and everywhere != "reference")
+    assert any("than their pool can take" in reason for reason in backend_cuda.stats()["prompt"])
     assert ("disk bytes" in counts) == (tiers == "disk")
     if everywhere != "reference":
         assert counts["gpu misses"] > 0 and (counts["gpu hits"] > 0) == (tiers == "large pool")
