@@ -84,7 +84,7 @@ template <int BITS_, int GROUP_, class Scale_> struct Affine {
     u32 scales, biases;
 
     Rounded() = default;
-    DEVICE Rounded(H scale, H bias) : scales(__byte_perm(scale.bits, 0, 0x1010)), biases(__byte_perm(bias.bits, 0, 0x1010)) {
+    DEVICE Rounded(H scale, H bias) : scales(duplicate(scale.bits)), biases(duplicate(bias.bits)) {
       if constexpr (same<H, bf16>) {
         constexpr int SUBNORMAL = H::BIAS - 1 + H::MANTISSA;  // A bf16 whose bits are n < 256 is n / 2^SUBNORMAL.
         scales = pair_multiply<H>(scales, powers(SUBNORMAL - HEADROOM));

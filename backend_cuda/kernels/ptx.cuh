@@ -63,6 +63,13 @@ DEVICE u32 and_or(u32 a, u32 mask, u32 b) {
   return result;
 }
 
+// One value in both halves of a word. An instruction on pairs can then read it from one half, at no cost.
+DEVICE u32 duplicate(u16 bits) {
+  u32 pair;
+  asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(bits));
+  return pair;
+}
+
 // a * b + c on two packed values of type H, rounded once. bf16 needs sm_80.
 template <class H> DEVICE u32 pair_fma(u32 a, u32 b, u32 c) {
   u32 result;
@@ -280,11 +287,12 @@ template <class T> DEVICE T* global_pointer(u64 address) { return static_cast<T*
 //
 // b points into a tile of shared memory that is aligned to 1,024 bytes. It has 128 bytes per column, and column c
 // keeps its 16-byte piece p at p ^ c % 8. If PANEL is given, those lines are b's rows instead, and each further 64
-// columns lie PANEL pieces on.
+// columns lie PANEL pieces on. A constant `offset` from b costs fewer instructions than another pointer.
 template <class H, int USED, int PANEL = 0, int ALL>
-DEVICE void wgmma(float (&d)[ALL][4], const u32 (&a)[4], const Words4* b, bool add) {
+DEVICE void wgmma(float (&d)[ALL][4], const u32 (&a)[4], const Words4* b, bool add, u32 offset = 0) {
   const u64 layout = 1ull << 62 | 64ull << 32 | (PANEL ? PANEL : 1) << 16;  // 128-byte swizzle; 64 pieces per 8 lines.
-  const u64 descriptor = layout | u32(__cvta_generic_to_shared(b)) >> 4;
+  const u32 piece = u32(__cvta_generic_to_shared(b)) / 16;
+  const u64 descriptor = layout >> 32 << 32 | (piece + (u32(layout) + offset));
 #define D1(j) "+f"(d[j][0]), "+f"(d[j][1]), "+f"(d[j][2]), "+f"(d[j][3])
 #define D2(j) D1(j), D1(j + 1)
 #define D4(j) D2(j), D2(j + 2)

@@ -39,6 +39,7 @@ class Tiling(NamedTuple):
     weight_rows: int
     splits: int = 1
     depth: int = tuning.STAGE_DEPTH
+    warpgroups: int = 2
 
     @property
     def token_step(self) -> int:
@@ -122,7 +123,7 @@ class BoundGemm:
             [self._out_dtype],
             [*widths, gemm.out_width, per_token, self.max_rows, max_groups, gemm.x_repeats, x_count, self.splits],
             blocks=(min(self._column_tiles * self._max_groups * self.splits, self.gpu.processors),),
-            threads=_THREADS,
+            threads=128 * (self.tiling.warpgroups + 1),
             shared=self.shared_bytes,
             stream=stream,
         )[0]
@@ -164,7 +165,12 @@ class BoundGemm:
             VIEWS=gemm.views,
             TOKENS=tiling.tokens,
             TOKEN_STEP=tiling.token_step,
-            WGMMA_TILES=tiling.weight_rows // 128,
+            WGMMA_TILES=tiling.weight_rows // (64 * tiling.warpgroups),
+            WARPGROUPS=tiling.warpgroups,
+            BATCH=1,
+            PENDING=1,
+            PREFETCH=0,
+            SKEW=0,
             DEPTH=tiling.depth,
             STAGES=self.stages,
             WINDOWS=tuning.SCALE_WINDOWS,

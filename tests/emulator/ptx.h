@@ -11,6 +11,7 @@ inline float round_to_bf16(float value) { return __uint_as_float(u32(float_to_bf
 
 template <class H> u32 round_pair(float low, float high) { return H(low).bits | u32(H(high).bits) << 16; }
 inline float fast_exp2(float x) { return exp2f(x); }
+inline u32 duplicate(u16 bits) { return bits * 0x10001u; }
 inline u32 and_or(u32 a, u32 mask, u32 b) { return (a & mask) | b; }
 
 template <class H> float half_of(u32 pair, int half) {
@@ -90,7 +91,8 @@ inline u64 parameter(const u64&, u32 index) { return *static_cast<u64*>(emulator
 template <class T> T* global_pointer(u64 address) { return reinterpret_cast<T*>(address); }
 
 template <class H, int USED, int PANEL = 0, int ALL>
-void wgmma(float (&d)[ALL][4], const u32 (&a)[4], const Words4* b, bool add) {
+void wgmma(float (&d)[ALL][4], const u32 (&a)[4], const Words4* b, bool add, u32 offset = 0) {
+  b += offset;
   const auto lanes = emulator::exchange(Words4{a[0], a[1], a[2], a[3]});
   const int g = emulator::thread() % 32 / 4, t = emulator::thread() % 4;
   float rows[2][16];

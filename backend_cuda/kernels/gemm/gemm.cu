@@ -17,7 +17,7 @@
 #include "gemm/gemm_producer.cuh"
 
 constexpr const u32* x_indices = nullptr;  // A parameter of this name hides it.
-constexpr int PRODUCER_REGISTERS = 72, CONSUMER_REGISTERS = 216;
+constexpr int PRODUCER_REGISTERS = WARPGROUPS == 2 ? 56 : 64, CONSUMER_REGISTERS = WARPGROUPS == 2 ? 224 : 104;
 
 // If ROUTED, `table` is route.cu's. Otherwise there are `per_token` rows for each of table[0] tokens, or
 // `max_rows` if `per_token` is 0.

@@ -10,7 +10,12 @@ template <u32 WIDTH> using Accumulators = float[WGMMA_TILES][WIDTH / 8][4];
 // The same value in every lane. Knowing that, the compiler keeps wgmma's descriptors in uniform registers.
 DEVICE u32 uniform(u32 value) { return __shfl_sync(ALL_LANES, value, 0); }
 
+// The thread's own value. The compiler then keeps it in a register, rather than work it out again in each stage.
+DEVICE u32 kept(u32 value) { return __shfl_xor_sync(ALL_LANES, value, 0); }
+
 DEVICE u32 own_quad() { return (threadIdx.x - PRODUCERS) / 4; }
+
+using Decoders = Decoder[THREAD_ROWS][math::max(32 / Format::GROUP, 1)];
 
 // One thread's weights for a step, on their way from shared memory to wgmma.
 struct StepWeights {
@@ -19,22 +24,21 @@ struct StepWeights {
 
   u32 words[THREAD_ROWS][Format::BITS];
   Scale scales[THREAD_ROWS][GROUPS][SCALE_PLANES];
-  Decoder decoders[THREAD_ROWS][GROUPS];
 
   static DEVICE bool starts_group(u32 step) { return 32 * step % Format::GROUP == 0; }
 
   // `first_group` is the stage's first in the window, and `first_row` the thread's first in the stack.
-  DEVICE void load(const Stage& stage, const Window& window, u32 first_group, u32 first_row, u32 step) {
+  DEVICE void load(const Stage& stage, const Window& window, u32 quad, u32 first_group, u32 first_row, u32 step) {
     UNROLL for (u32 r = 0; r < THREAD_ROWS; ++r) {
       UNROLL for (u32 i = 0; i < Format::BITS; i += LOAD_WORDS) {
         const u32 word = step * Format::BITS + i;
-        const Words4& piece = stage.codes[r][own_quad()][swizzled_piece(word / 4, own_quad())];
+        const Words4& piece = stage.codes[r][quad][swizzled_piece(word / 4, quad)];
         const auto loaded = *reinterpret_cast<const Vector<u32, LOAD_WORDS>*>(&piece.at[word % 4]);
         UNROLL for (u32 j = 0; j < LOAD_WORDS; ++j) words[r][i + j] = loaded.at[j];
       }
       if (!starts_group(step)) continue;
       UNROLL for (u32 plane = 0; plane < SCALE_PLANES; ++plane) {
-        const u8* bytes = window.bytes[plane][r][own_quad()] + window_offset(first_row + r % THREAD_COLUMNS);
+        const u8* bytes = window.bytes[plane][r][quad] + window_offset(first_row + r % THREAD_COLUMNS);
         const Scale* row = reinterpret_cast<const Scale*>(bytes) + first_group;
         UNROLL for (u32 i = 0; i < GROUPS; ++i) scales[r][i][plane] = row[32 * step / Format::GROUP + i];
       }
@@ -42,14 +46,14 @@ struct StepWeights {
   }
 
   // Make the A operands of the step's two halves.
-  DEVICE void decode(u32 step, u32 (&a)[2][WGMMA_TILES][4]) {
+  DEVICE void decode(u32 step, u32 lane_in_quad, Decoders& decoders, u32 (&a)[2][WGMMA_TILES][4]) {
     UNROLL for (u32 r = 0; r < THREAD_ROWS; ++r) {
       UNROLL for (u32 i = 0; i < GROUPS; ++i) {
         if (starts_group(step)) decoders[r][i] = Decoder(scales[r][i][0], scales[r][i][SCALE_PLANES - 1]);
       }
       UNROLL for (u32 unit = 0; unit < 4; ++unit) {
         const u64 codes = read_unit<Format::BITS>(words[r], unit);
-        a[unit / 2][r / 2][unit % 2 * 2 + r % 2] = decoders[r][unit * GROUPS / 4].pair(codes, threadIdx.x % 4);
+        a[unit / 2][r / 2][unit % 2 * 2 + r % 2] = decoders[r][unit * GROUPS / 4].pair(codes, lane_in_quad);
       }
     }
   }
@@ -58,15 +62,19 @@ struct StepWeights {
 struct Consumer {
   Shared& shared;
   Cursors at;
+  const u32 quad = kept(own_quad()), lane_in_quad = kept(threadIdx.x % 4);
+  int lead = 0;
 
   DEVICE explicit Consumer(Shared& shared) : shared(shared) {}
 
   // `finish(first, second, column, expert)` turns sums into a result.
   template <class Finish> DEVICE void run(OUT* out, u32 out_width, Finish finish) {
+    if (SKEW) { if (uniform(threadIdx.x / 128) == 2) named_barrier_sync(1, 256); else lead = SKEW; }
     _Pragma("unroll 1") for (;; at.assignment.advance()) {
       at.assignment.wait_until_full(shared.assignment_ring);
       const Assignment& assignment = shared.assignments[at.assignment.slot];
       const u32 tokens = uniform(assignment.tile.tokens);
+      if (SKEW && !tokens && lead > 0) named_barrier_arrive(1, 256);
       if (!tokens) return;
       run_narrowest<TOKENS>(assignment, tokens, out, out_width, finish);
       shared.assignment_ring.release(at.assignment.slot);
@@ -95,27 +103,40 @@ struct Consumer {
       const Stage& stage = shared.stages[at.stage.slot];
       const Window& window = shared.windows[at.window.slot];
       const u32 first_group = k_stage % WINDOW_STAGES * DEPTH / Format::GROUP;
-      StepWeights weights;
-      weights.load(stage, window, first_group, first_row, 0);
-      UNROLL for (u32 step = 0; step < DEPTH / 32; ++step) {
-        if (step > 0 && 32 * step == K % DEPTH && k_stage == K_STAGES - 1) break;
-        u32 a[2][WGMMA_TILES][4];
-        weights.decode(step, a);
-        if (step + 1 < DEPTH / 32) weights.load(stage, window, first_group, first_row, step + 1);
-        UNROLL for (u32 i = 0; i < 2 * WGMMA_TILES; ++i) wgmma_pin(a[i % 2][i / 2]);
-        wgmma_fence();
-        UNROLL for (u32 half = 0; half < 2; ++half) {
-          const Words4* b = &stage.x[step / 2][0][step % 2 * 4 + 2 * half];
-          UNROLL for (u32 i = 0; i < WGMMA_TILES; ++i) wgmma<H, WIDTH / 8>(sums[i], a[half][i], b, true);
+      StepWeights weights[DEPTH / 32];
+      const auto load = [&](u32 first) {
+        UNROLL for (u32 step = first; step < first + BATCH; ++step) {
+          if (step < DEPTH / 32) weights[step].load(stage, window, quad, first_group, first_row, step);
         }
-        wgmma_commit_and_wait<1>();
-        if (!DRAIN && step == 0) shared.stage_ring.release(previous_slot, k_stage > first_stage);
+      };
+      Decoders decoders;
+      if (PREFETCH) load(0);
+      UNROLL for (u32 first = 0; first < DEPTH / 32; first += BATCH) {
+        if (first > 0 && 32 * first == K % DEPTH && k_stage == K_STAGES - 1) break;
+        if (PREFETCH == 0) load(first);
+        if (PREFETCH == 3) load(first + BATCH);
+        u32 a[BATCH][2][WGMMA_TILES][4];
+        UNROLL for (u32 i = 0; i < BATCH; ++i) weights[first + i].decode(first + i, lane_in_quad, decoders, a[i]);
+        if (PREFETCH == 1) load(first + BATCH);
+        UNROLL for (u32 j = 0; j < BATCH; ++j)
+        UNROLL for (u32 i = 0; i < 2 * WGMMA_TILES; ++i) wgmma_pin(a[j][i % 2][i / 2]);
+        wgmma_fence();
+        UNROLL for (u32 step = first; step < first + BATCH; ++step)
+        UNROLL for (u32 half = 0; half < 2; ++half) {
+          const u32 offset = step / 2 * TOKENS * 8 + step % 2 * 4 + 2 * half;
+          UNROLL for (u32 i = 0; i < WGMMA_TILES; ++i) wgmma<H, WIDTH / 8>(sums[i], a[step - first][half][i], &stage.x[0][0][0], true, offset);
+        }
+        wgmma_commit();
+        if (PREFETCH == 2) load(first + BATCH);
+        wgmma_wait<PENDING>();
+        if (!DRAIN && first == 0) shared.stage_ring.release(previous_slot, k_stage > first_stage);
       }
-      if (DRAIN) { wgmma_wait<0>(); shared.stage_ring.release(at.stage.slot); }
+      if (DRAIN) { if (PENDING) wgmma_wait<0>(); shared.stage_ring.release(at.stage.slot); }
       if ((k_stage + 1) % WINDOW_STAGES == 0 || k_stage + 1 == end_stage) {
         shared.window_ring.release(at.window.slot);
         at.window.advance();
       }
+      if (SKEW && --lead == 0) named_barrier_arrive(1, 256);
       previous_slot = at.stage.slot;
       at.stage.advance();
     }

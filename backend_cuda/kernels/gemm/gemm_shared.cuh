@@ -4,7 +4,7 @@
 using Format = FORMAT;
 using Scale = Format::Scale;
 
-constexpr u32 PRODUCERS = 128, CONSUMERS = 256;
+constexpr u32 PRODUCERS = 128, CONSUMERS = 128 * WARPGROUPS;
 
 // A consumer thread multiplies two rows of weights for each of its wgmma tiles. They make neighbouring columns of the
 // output, which it can then store as a vector. With an epilogue, half of the rows come from each of two matrices.
