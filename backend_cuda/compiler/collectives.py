@@ -1,8 +1,8 @@
 """Have every rank issue the same collectives in the same order, whether its step is compiled or not.
 
 MLX issues a collective when something that depends on it is evaluated, in an order that depends on the whole graph.
-A compiled rank has another graph than one that runs op by op. So during a model's call, each collective is instead
-queued as it is called, and a program keeps all of them, in that order.
+A compiled rank has another graph than one that runs op by op. So during a model's call, each collective is made
+to follow the one before, and all are queued by the time the call returns. A program keeps all of them, in that order.
 
 A step that builds a program runs two or three times, and other ranks may run it once. So only its real call
 communicates, and the later runs are given what that received.
@@ -19,6 +19,7 @@ import mlx.core as mx
 from backend_cuda.compiler.frontend import calls, token_axis
 from backend_cuda.compiler.frontend.opaque_ops import is_recording
 from backend_cuda.compiler.ir.graph import Node, Op, Unsupported, walk
+from backend_cuda.runtime import stock
 from backend_cuda.runtime.tracing import transforming
 
 in_use = False
@@ -39,6 +40,8 @@ Log = list[Exchange]
 class _State(threading.local):
     depth = 0
     """Of the running calls of models."""
+    unqueued: mx.array | None = None
+    """The result of the last collective, which is behind all others that are not queued yet."""
     log: Log | None = None
     replayed: Iterator[Exchange] | None = None
     last_traced: mx.array | None = None
@@ -55,47 +58,79 @@ class in_order:
 
     def __exit__(self, *_: Any) -> None:
         _state.depth -= 1
+        flush()
+
+
+def flush() -> None:
+    """Queue the collectives that have been called."""
+    last, _state.unqueued = _state.unqueued, None
+    if last is not None:
+        mx.async_eval(last)
 
 
 def call(name: str, original: Callable[..., mx.array], *args: Any, **kwargs: Any) -> mx.array:
     """Stand for the function ``original`` of ``mx.distributed``."""
-    result = original(*args, **kwargs)
-    if not (_state.depth or is_recording()) or (kwargs.get("group") or mx.distributed.init()).size() == 1:
-        return result
+    is_ordered = is_recording() or (_state.depth and not transforming())
+    if not is_ordered or (kwargs.get("group") or mx.distributed.init()).size() == 1:
+        return original(*args, **kwargs)
+    function, operands = calls.bind(original, args, kwargs)
     if is_recording():
-        return _trace(name, *calls.bind(original, args, kwargs), result)
-    if transforming():
-        return result
-    return _issue(name, [each for each in (*args, *kwargs.values()) if isinstance(each, mx.array)], result)
+        return _trace(name, function, operands)
+    if not (operands and _sends(name)):
+        flush()
+    elif _state.unqueued is not None:
+        operands = [_after(_state.unqueued, *operands)]
+    return _issue(name, function, len(operands), operands)[0]
 
 
-def _issue(name: str, operands: list[mx.array], result: mx.array) -> mx.array:
-    """Queue ``result``, which is still lazy, or return a recorded one in its place."""
+def _sends(name: str) -> bool:
+    return not name.startswith("recv")
+
+
+def _after(earlier: mx.array, x: mx.array) -> mx.array:
+    """Return ``x`` from a kernel that reads ``earlier``. ``mx.depends`` would not order the nodes of a CUDA graph.
+
+    Queueing each collective would order them too, but costs the host several times as much.
+    """
+    if not earlier.size:
+        flush()
+        return x
+    element = stock.getitem(earlier.reshape(-1), slice(1))
+    return mx.where(True, x, element.reshape(()).astype(x.dtype))
+
+
+def _issue(name: str, function: calls.Function, count: int, inputs: list[mx.array]) -> list[mx.array]:
+    """Take ``count`` operands, which come after the collective before. Return the result, or a recorded one."""
     global in_use
     in_use = True
+    operands = inputs[:count]
     if _state.replayed is None:
-        mx.async_eval(result)
+        [result] = function(operands)
+        _state.unqueued = result.__copy__()  # The step may go on to change its arrays in place.
     else:
         result = next(_state.replayed).result.__copy__()
-    if _state.log is not None:  # The step may go on to change these arrays in place.
+    if _state.log is not None:
         _state.log.append(Exchange(name, [each.__copy__() for each in operands], result.__copy__()))
-    return result
+    return [result]
 
 
-def _run(name: str, function: calls.Function, operands: int, inputs: list[mx.array]) -> list[mx.array]:
-    [result] = function(inputs[:operands])
-    return [_issue(name, inputs[:operands], result)]
+def _trace(name: str, function: calls.Function, operands: list[mx.array]) -> mx.array:
+    """The collective before this one becomes its last input, which keeps both in the graph and in order.
 
-
-def _trace(name: str, function: calls.Function, operands: list[mx.array], like: mx.array) -> mx.array:
-    """The collective before this one becomes its last input, which keeps the two in order."""
+    The call's attribute ``sent`` says how many of its inputs it reads.
+    """
     if token_axis.is_tracing():
         raise Unsupported("a prompt that talks to other ranks")
     inputs = operands if _state.last_traced is None else [*operands, _state.last_traced]
-    run = partial(_run, name, function, len(operands))
-    [result] = calls.opaque_call(name, run, inputs, [calls.spec_of(like)], any_length=name != "recv", collective=True)
+    issue, specs = partial(_issue, name, function, len(operands)), list(map(calls.spec_of, function(operands)))
+    sent = len(operands) if _sends(name) else 0
+    [result] = calls.opaque_call(name, issue, inputs, specs, any_length=name != "recv", sent=sent)
     _state.last_traced = result.__copy__()
     return result
+
+
+def is_collective(node: Node) -> bool:
+    return node.op == Op.CALL and "sent" in node.attrs
 
 
 @contextmanager
@@ -105,11 +140,6 @@ def tracing() -> Iterator[None]:
         yield
     finally:
         _state.last_traced = None
-
-
-def in_graph(outputs: Sequence[Node]) -> list[Node]:
-    """Return a graph's collectives, in order."""
-    return [node for node in walk(outputs) if node.op == Op.CALL and "collective" in node.attrs]
 
 
 @contextmanager
@@ -135,7 +165,7 @@ def replaying(real: Log) -> Iterator[Log]:
 
 def require_same(outputs: Sequence[Node], real: Log) -> None:
     """Raise ``Unsupported`` unless the graph has just the collectives that the real call issued."""
-    traced = [(node.attrs["name"], node.shape, node.dtype) for node in in_graph(outputs)]
+    traced = [(node.attrs["name"], node.shape, node.dtype) for node in walk(outputs) if is_collective(node)]
     if traced != [(each.name, each.result.shape, each.result.dtype) for each in real]:
         raise Unsupported("a collective whose result is unused, or that is inside mx.compile")
 

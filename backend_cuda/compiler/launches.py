@@ -7,10 +7,12 @@ to compute again. Layers that are alike give pieces with the same source, so few
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
+from backend_cuda.compiler import collectives, timeline
 from backend_cuda.compiler.ir import reference
 from backend_cuda.compiler.ir.analysis import LAYOUT, LEAVES, ancestors
 from backend_cuda.compiler.ir.graph import Node, Op, Runner, walk
@@ -173,31 +175,81 @@ def _is_part_of_a_sort(node: Node) -> bool:
 
 
 class Launches:
-    """Runs a graph that has calls."""
+    """Runs a graph that has calls.
+
+    Megakernels must run one after another, since they share a workspace, and so must collectives. Queueing a launch
+    sees to that, but costs the host more than all else. So one is queued only where the next does not depend on it.
+    """
 
     def __init__(self, outputs: Sequence[Node], build_piece: Callable[[Sequence[Node]], Runner]) -> None:
         self.launches, self._outputs = partition(outputs), list(outputs)
-        self.runners = [build_piece(each.graph) if isinstance(each, Piece) else None for each in self.launches]
+        self.runners: list[Any] = [
+            build_piece(each.graph) if isinstance(each, Piece) else None for each in self.launches
+        ]
         nodes = walk(outputs)
         self._inputs = [(node, node.attrs["slot"]) for node in nodes if node.op == Op.INPUT]
         self._counts = Counter(f"launch: {node.attrs['name']}" for node in nodes if node.op == Op.CALL)
+        megakernels = [i for i, runner in enumerate(self.runners) if hasattr(runner, "assembly")]
+        communicating = [i for i, x in enumerate(self.launches) if isinstance(x, Node) and collectives.is_collective(x)]
+        self._unqueued = {before for before, _ in self._linked(megakernels)} - self._before_growth(megakernels)
+        self._after_a_flush = set(communicating) - {after for _, after in self._linked(communicating)}
+
+    def _reads(self, number: int) -> Sequence[Node]:
+        """Return the inputs that a launch's kernels are given."""
+        launch, runner = self.launches[number], self.runners[number]
+        if hasattr(runner, "assembly"):
+            return [launch.inputs[slot] for slot in runner.assembly.parameters.array_slots]
+        if isinstance(launch, Node) and collectives.is_collective(launch):
+            return launch.inputs[: launch.attrs["sent"]]
+        return launch.inputs
+
+    def _linked(self, numbers: Sequence[int]) -> list[tuple[int, int]]:
+        """Return the neighbours among those launches of which the second depends on the first in MLX's graph."""
+        chosen, latest, found = set(numbers), dict[Node, int](), set[tuple[int, int]]()
+        for number, launch in enumerate(self.launches):
+            behind = max((latest.get(node, -1) for node in self._reads(number)), default=-1)
+            if number in chosen:
+                found.add((behind, number))
+                behind = number
+            latest |= dict.fromkeys(launch.outputs if isinstance(launch, Piece) else [launch], behind)
+        return [pair for pair in pairwise(numbers) if pair in found]
+
+    def _before_growth(self, megakernels: Sequence[int]) -> set[int]:
+        """Return those after which the workspace may be replaced by a larger one, and the old one freed."""
+        found, counter_bytes, scratch_bytes = set[int](), 0, 0
+        for before, after in pairwise(megakernels):
+            table, following = self.runners[before].assembly.table, self.runners[after].assembly.table
+            counter_bytes = max(counter_bytes, table.counter_bytes)
+            scratch_bytes = max(scratch_bytes, table.scratch_bytes)
+            if following.counter_bytes > counter_bytes or following.scratch_bytes > scratch_bytes:
+                found.add(before)
+        return found
 
     def __call__(self, arrays: Sequence[mx.array], integers: Sequence[int]) -> list[mx.array]:
         for name, times in self._counts.items():
             count("step", name, times)
         values = {node: arrays[slot] for node, slot in self._inputs}
-        returned = dict[Node, Sequence[mx.array]]()
-        with turns.turn.lock:  # Another thread could evict the experts that one piece fetches for the next.
-            for launch, runner in zip(self.launches, self.runners, strict=True):
-                inputs = [values[each] for each in launch.inputs]
-                if isinstance(launch, Piece):
-                    assert runner
-                    values.update(zip(launch.outputs, runner(inputs, integers), strict=True))
-                elif launch.op == Op.CALL:
-                    returned[launch] = launch.attrs["function"](inputs)
-                    values[launch] = returned[launch][0]
-                elif launch.op == Op.RESULT:
-                    values[launch] = returned[launch.inputs[0]][launch.attrs["index"]]
-                else:
-                    values[launch] = reference.evaluate(launch, inputs)
+        with turns.turn.lock:
+            try:
+                self._run(values, integers)
+            except BaseException:  # Each megakernel clears the counters of the one before, so none may be left out.
+                mx.async_eval(list(values.values()))
+                raise
         return [values[node] for node in self._outputs]
+
+    def _run(self, values: dict[Node, mx.array], integers: Sequence[int]) -> None:
+        returned = dict[Node, Sequence[mx.array]]()
+        for number, launch in enumerate(self.launches):
+            inputs = [values[each] for each in launch.inputs]
+            if isinstance(launch, Piece):
+                options = {"queue": False} if number in self._unqueued else {}
+                values.update(zip(launch.outputs, self.runners[number](inputs, integers, **options), strict=True))
+            elif launch.op == Op.CALL:
+                if number in self._after_a_flush:
+                    collectives.flush()
+                returned[launch] = timeline.call(launch.attrs["name"], launch.attrs["function"], inputs)
+                values[launch] = returned[launch][0]
+            elif launch.op == Op.RESULT:
+                values[launch] = returned[launch.inputs[0]][launch.attrs["index"]]
+            else:
+                values[launch] = reference.evaluate(launch, inputs)

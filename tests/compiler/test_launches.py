@@ -1,5 +1,10 @@
 """Decode steps that are cut into several launches."""
 
+import math
+from functools import partial
+from types import SimpleNamespace
+from unittest import mock
+
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
@@ -7,10 +12,12 @@ import tiny_models
 from oracle import exact
 
 import backend_cuda
-from backend_cuda.compiler import launches
+from backend_cuda.compiler import collectives, launches
 from backend_cuda.compiler.frontend.trace import trace
 from backend_cuda.compiler.ir.graph import Op, walk
 from backend_cuda.compiler.megakernel.assembly import Assembly
+from backend_cuda.compiler.megakernel.runner import Megakernel
+from backend_cuda.runtime import device
 from backend_cuda.runtime.probe import Gpu
 
 pytestmark = pytest.mark.usefixtures("uncompiled")
@@ -104,6 +111,26 @@ def test_megakernels_take_turns_with_calls(kernels):
         expected, x = exact(step(x)), compiled(x)
         assert exact(x) == pytest.approx(expected, rel=1e-3)
     assert backend_cuda.stats()["step"] == {"traces": 1, "replays": 3, "launch: ArcSinh": 9}
+
+
+@pytest.mark.parametrize("kernels", ["emulated"], indirect=True)
+def test_a_megakernel_is_queued_unless_the_next_depends_on_it(kernels, monkeypatch):
+    def step(x):
+        first = mx.arcsinh(x + 1)
+        unread = mx.distributed.recv_like(first + 1, 0, group=SimpleNamespace(size=lambda: 2))
+        return mx.arcsinh(unread + 1) + 1
+
+    def recv_like(x, *_, **__):
+        return mx.zeros(x.shape)
+
+    monkeypatch.setattr(mx.distributed, "recv_like", partial(collectives.call, "recv_like", recv_like))
+    monkeypatch.setattr(collectives, "in_use", False)
+    runner = launches.build(trace(lambda arrays, _: [step(*arrays)], [mx.zeros(8)]), device.target())
+    watching = mock.patch.object(Megakernel, "__call__", autospec=True, side_effect=Megakernel.__call__)
+    with watching as launch, collectives.in_order():
+        [result] = runner([mx.zeros(8)], [])
+    assert [each.kwargs.get("queue", True) for each in launch.call_args_list] == [False, True, False, True]
+    assert exact(result) == pytest.approx(math.asinh(1) + 1)
 
 
 def test_a_call_along_a_cache_is_declined(cpu, twins, monkeypatch):

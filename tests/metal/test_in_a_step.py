@@ -40,4 +40,5 @@ def test_a_metal_kernel_with_two_results():
 def test_a_cuda_kernel_with_two_results(kernels):
     if kernels == "emulated":
         pytest.skip("MLX compiles this kernel itself")
-    check(mx.fast.cuda_kernel("split", ["x", "factor"], ["scaled", "positive"], "int i = threadIdx.x;" + BODY))
+    source = "int i = threadIdx.x; float factor = scalar[0];" + BODY
+    check(mx.fast.cuda_kernel("split", ["x", "scalar"], ["scaled", "positive"], source))

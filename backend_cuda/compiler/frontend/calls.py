@@ -101,4 +101,6 @@ def custom_kernel(
     def launch(*values: Any) -> Any:
         return kernel(inputs=list(values), output_shapes=shapes, output_dtypes=dtypes, **options)
 
+    if 0 in options["grid"]:  # It reads nothing, and a call is taken to come after its inputs.
+        return as_list(launch(*inputs))
     return call_with(name, launch, inputs, list(zip(shapes, dtypes, strict=True)), any_length=False)
