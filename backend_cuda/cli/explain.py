@@ -54,17 +54,25 @@ def explain(model: Any, context: int, timeline_file: Path | None = None) -> Iter
         yield f"\nOpen {timeline_file} in https://ui.perfetto.dev for the timeline."
 
 
-def _median_step(model: Any, context: int) -> list["TimedLaunch"]:
-    """Decode some tokens, and return the launches of the step that took the median time."""
-    import mlx.core as mx
+def _prefill(model: Any, context: int) -> tuple[int, list[Any]]:
+    """Return the first token after a prompt, and the cache."""
     from mlx_lm.generate import generate_step
     from mlx_lm.models.cache import make_prompt_cache
 
     from backend_cuda.cli.timing import prompt
-    from backend_cuda.compiler import timeline
 
     cache = make_prompt_cache(model)
     token, _ = next(generate_step(prompt(context), model, max_tokens=1, prompt_cache=cache))
+    return token, cache
+
+
+def _median_step(model: Any, context: int) -> list["TimedLaunch"]:
+    """Decode some tokens, and return the launches of the step that took the median time."""
+    import mlx.core as mx
+
+    from backend_cuda.compiler import timeline
+
+    token, cache = _prefill(model, context)
     steps = []
     for _ in range(_WARM_UP_STEPS + _TIMED_STEPS):
         with timeline.recording() as launches:

@@ -22,8 +22,8 @@ def readable(source: str) -> str:
     lines, depth = list[str](), 0
     for line in source.splitlines():
         is_continued = bool(lines) and lines[-1].endswith("\\")
-        needs_indent = line[:1] not in ("", " ", "\t", "#") and not is_continued
-        lines.append(_INDENT * (depth - line.startswith("}")) + line if needs_indent else line)
+        is_laid_out = not line or line.startswith((_INDENT, "\t", "#")) or is_continued
+        lines.append(line if is_laid_out else _INDENT * (depth - line.startswith("}")) + line.lstrip())
         depth += line.count("{") - line.count("}")
     return "\n".join(lines) + "\n"
 

@@ -1,8 +1,9 @@
-"""``edge0-cuda explain --timeline``, and what ``explain`` says of calls and of steps that do not compile."""
+"""``edge0-cuda explain``, on a tiny model."""
 
 import json
 from collections import defaultdict
 from itertools import pairwise
+from unittest import mock
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -10,6 +11,7 @@ import pytest
 import tiny_models
 
 from backend_cuda.cli import bench, explain, main, timing
+from backend_cuda.runtime import device
 
 
 @pytest.fixture
@@ -18,7 +20,9 @@ def model(kernels, uncompiled, monkeypatch):
         pytest.skip("nothing here differs on sm_75")
     monkeypatch.setattr(timing, "prompt", lambda length: tiny_models.tokens(1, length)[0])
     monkeypatch.setattr(explain, "_TIMED_STEPS", 1)
-    return tiny_models.build("llama", hidden_size=64)
+    if kernels == "emulated":  # A prompt's kernels would take most of the time.
+        monkeypatch.setattr(explain, "_prefill", mock.patch.object(device, "target", lambda *_: None)(explain._prefill))
+    return tiny_models.build("llama", hidden_size=64, num_hidden_layers=1)
 
 
 def test_the_timeline_has_each_phase_after_those_that_it_waits_for(model, tmp_path):
@@ -26,6 +30,7 @@ def test_the_timeline_has_each_phase_after_those_that_it_waits_for(model, tmp_pa
     events = json.loads(file.read_text())["traceEvents"]
     phases = [event for event in events if event.get("cat") == "phase"]
     assert f"One launch of {len(phases)} phases" in text and str(file) in text
+    assert "attention[" in text and "sigmoid multiply" in text and "cache_write[1, 2, 1, 32]" in text
     edges = [(phases[earlier], phase) for phase in phases for earlier in phase["args"]["waits for"]]
     assert len(edges) >= len(phases) - 2
     for earlier, later in edges:
@@ -55,7 +60,6 @@ class Through(nn.Module):
 
 
 def test_calls_are_listed(model):
-    model.model.layers = model.model.layers[:1]
     model.model.norm = Through(lambda x: mx.cummax(x, axis=-1))
     lines = list(explain.explain(model, 1))
     assert lines[0].startswith("2 megakernels") and lines[0].endswith("with 1 calls among them.")

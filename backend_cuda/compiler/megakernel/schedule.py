@@ -29,6 +29,8 @@ class Phase:
     """The phases that must finish before it can."""
 
     def __str__(self) -> str:
+        if self.root.op == Op.CACHE_WRITE:  # The buffer's own shape may be nominal.
+            return f"{self.root.op}{list(self.root.inputs[1].shape)}"
         return " ".join([str(self.root), *(node.attrs["name"] for node in self.epilogue if node.op == Op.MAP)])
 
     def computes(self, node: Node) -> bool:

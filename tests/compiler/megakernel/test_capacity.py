@@ -64,6 +64,8 @@ def test_nothing_is_sized_by_the_capacity(cpu, name, lengths, tokens, kv_bits):
 
 
 def test_a_kernel_that_reads_every_row_refuses_another_capacity(kernels):
+    if kernels == "emulated-sm75":
+        pytest.skip("nothing here differs on sm_75")
     outputs, arrays, integers = step(tiny_models.build("gemma2", num_hidden_layers=1), 5)
     runner = megakernel.build(outputs, device.target())
     with pytest.raises(ValueError, match="reads all 1024 rows of a KV buffer, which has 512"):
