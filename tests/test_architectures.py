@@ -41,7 +41,7 @@ def test_every_kernel_compiles(gpu):
     format, dtype = FORMATS[(7 + 5 * turn) % len(FORMATS)], DTYPES[turn % 3]
     kernels = [
         kernel("gemm/split", gpu, X=dtype, PARTS=2, THREADS=256),
-        kernel("gemm/route", gpu, THREADS=512),
+        kernel("gemm/route", gpu, MAX_THREADS=1024, LIMIT=64, STEP=32),
         kernel("depthwise", gpu, X=dtype, TAPS=4, STEPS=16, THREADS=256),
         kernel("experts", gpu, STAGE=turn % 3),
         kernel("addresses", gpu, OTHERS=", u64"),

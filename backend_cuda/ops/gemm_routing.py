@@ -11,7 +11,7 @@ from backend_cuda.runtime.probe import Gpu
 from backend_cuda.tuning import gemm as tuning
 
 _GROUP_WORDS = 2  # The size of RowGroup.
-_BYTES_PER_EXPERT = 16  # A Tally, and the number of the expert's first group.
+_TALLY_BYTES = 16
 
 
 @dataclass(frozen=True)
@@ -32,18 +32,19 @@ class Routing:
 
     @cached_property
     def kernel(self) -> Kernel:
-        return kernel("gemm/route", self.gpu, THREADS=tuning.ROUTING_THREADS)
+        return kernel("gemm/route", self.gpu, MAX_THREADS=tuning.ROUTING_THREADS, LIMIT=self.limit, STEP=self.step)
 
     def __call__(self, routes: mx.array, integers: mx.array | None, stream: Stream = None) -> list[mx.array]:
         """Return the tables for the first ``integers[0]`` tokens, or for all rows if ``integers`` is ``None``."""
         per_token = 0 if integers is None else self.per_token
+        threads = min(ceil_div(self.max_rows, 32) * 32, tuning.ROUTING_THREADS)
         return self.kernel(
             [routes, routes if integers is None else integers],
             [(self.max_groups * (_GROUP_WORDS + self.limit),)],
             [mx.uint32],
-            [per_token, self.max_rows, self.experts, self.max_groups, self.limit, self.step],
-            blocks=(ceil_div(self.max_rows, tuning.ROUTING_THREADS),),
-            threads=tuning.ROUTING_THREADS,
-            shared=_BYTES_PER_EXPERT * self.experts,
+            [per_token, self.max_rows, self.experts, self.max_groups],
+            blocks=(ceil_div(self.max_rows, threads),),
+            threads=threads,
+            shared=_TALLY_BYTES * (self.experts + 1),
             stream=stream,
         )

@@ -91,5 +91,5 @@ TILE_CYCLES = 1000
 ROUTING_THREADS = 1024
 """Every block of the routing kernel counts all routes, so a few large blocks are the least work."""
 
-MAX_ROUTED_MATRICES = 4000
-"""The routing kernel's tallies fit in the 64 KB of shared memory that every GPU has."""
+MAX_ROUTED_MATRICES = 3000
+"""The routing kernel's tallies fit in the 48 KB of shared memory that any launch may have."""

@@ -9,6 +9,7 @@ from oracle import DTYPES, FORMATS, assert_accurate, exact, normal, rounded, wei
 
 from backend_cuda.ops.formats import Format
 from backend_cuda.ops.gemm import Epilogue, Gemm, Tiling
+from backend_cuda.ops.gemm_routing import Routing
 from backend_cuda.runtime import device
 
 SWIGLU_WITH_BIAS = Epilogue(
@@ -74,6 +75,20 @@ def test_experts_with_an_epilogue(hopper):
     gemm = describe("mxfp4", mx.bfloat16, 576, (132, 132), experts=5, per_token=2, x_repeats=2)
     routes = np.random.default_rng(0).permutation(np.repeat([0, 2, 3, 9], [135, 1, 100, 4]))
     check(hopper, "mxfp4", replace(gemm, epilogue=SWIGLU_WITH_BIAS), 120, 128, Tiling(128, 256), routes)
+
+
+@pytest.mark.parametrize(("tokens", "experts"), [(0, 3), (3, 70), (700, 70), (1100, 2)])
+def test_routing_lists_each_row_once(kernels, tokens, experts):
+    routing = Routing(experts, max_rows=2200, per_token=2, limit=128, step=32, gpu=device.target())
+    routes = np.random.default_rng(0).integers(0, experts, routing.max_rows)
+    [table] = routing(mx.array(routes, mx.uint32), mx.array([tokens], mx.int32))
+    groups, lists = np.split(np.array(table), [2 * routing.max_groups])
+    matrices, sizes = groups.reshape(-1, 2).T
+    rows = np.concatenate([listed[:size] for listed, size in zip(lists.reshape(-1, 128), sizes, strict=True)])
+    assert sorted(rows) == list(range(2 * tokens))
+    np.testing.assert_array_equal(routes[rows], matrices.repeat(sizes))
+    fewest_groups = np.ceil(np.bincount(routes[: 2 * tokens], minlength=1) / 128).sum()
+    assert sizes[: int(fewest_groups)].all() and np.count_nonzero(sizes) == fewest_groups < len(sizes)
 
 
 @pytest.mark.gpu
