@@ -32,6 +32,7 @@ template <class H, int ROWS, int WIDTH> struct alignas(1024) SharedMatrix {
         to[column % 8] = row < valid ? address(row, 0, column)->bits : 0;
       }
       __threadfence();
+      cp_async_wait_all();  // For its proxy fence. Now the stores are as visible as finished copies.
       return;
     }
     const int own_row = thread / 8;

@@ -37,7 +37,14 @@ class DeltaLaunch:
     @cached_property
     def kernels(self) -> tuple[Kernel, ...]:
         if self._is_chunked:
-            return (self.kernel("chunked_delta", SLOTS=self._slots, WGMMA=tuning.WGMMA[0] and self.gpu.hopper),)
+            return (
+                self.kernel(
+                    "chunked_delta",
+                    SLOTS=self._slots,
+                    CHUNK=self._chunk,
+                    **{k: v * self.gpu.hopper for k, v in tuning.X.items()},
+                ),
+            )
         return (self.kernel("gated_delta"),)
 
     def kernel(self, name: str, **parameters: int) -> Kernel:
@@ -85,7 +92,11 @@ class DeltaLaunch:
     @property
     def _chunk_bytes(self) -> int:
         """The size of ``Chunk`` in ``chunk.cuh``: rows of bf16 vectors, and 4 KB for the rest."""
-        return (96 if self.per_channel else 32) * 2 * self.dk + 4096
+        return (6 if self.per_channel else 2) * self._chunk * 2 * self.dk + (4096 if self._chunk == 16 else 11264)
+
+    @property
+    def _chunk(self) -> int:
+        return 16 if self.per_channel else tuning.CHUNK[0]
 
     @property
     def _slots(self) -> int:

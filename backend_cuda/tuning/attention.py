@@ -7,7 +7,7 @@ from backend_cuda.runtime.probe import Gpu
 
 TALL_ROWS, SHORT_ROWS = 128, 64
 MAX_STAGES = 2
-SPLIT_ABOVE = 2048
+SPLIT_ABOVE = 1024
 MIN_SPLIT = 256
 MAX_SPLITS = 16
 MERGE_THREADS = 128
@@ -22,7 +22,8 @@ class Tiling:
     keys: int
     stages: int
     wgmma: bool
-    extra: tuple = (("FENCE", 0), ("TURNS", 1), ("RS", 0), ("EARLY", 1))
+    query_stages: int = 1
+    extra: tuple = (("EARLY", 1),)
 
     @property
     def threads(self) -> int:
@@ -30,7 +31,7 @@ class Tiling:
 
     def shared_bytes(self, dk: int, dv: int) -> int:
         padded = ceil_div(dk, 64) * 64
-        queries, stages = 2 * self.rows * padded, 2 * self.stages * self.keys * (padded + dv)
+        queries, stages = 2 * self.query_stages * self.rows * padded, 2 * self.stages * self.keys * (padded + dv)
         return queries + stages + _BARRIER_BYTES if self.wgmma else max(queries, stages)
 
 

@@ -5,7 +5,8 @@ from backend_cuda.runtime.probe import Gpu
 MAX_SLOTS = 8
 MIN_SLOTS = 5
 MIN_CHUNKED_TOKENS = 9
-WGMMA = [False]
+X = {"WGMMA": True, "WGMMA2": False, "ABLATE": 0}
+CHUNK = [16]
 
 
 def slots(chunk_bytes: int, gpu: Gpu) -> int:

@@ -142,7 +142,7 @@ def test_the_length_as_data(kernels, tokens, per_channel):
 
 
 @BOTH_DECAYS
-@pytest.mark.parametrize("decays", [[1], [0], [0, 1, 1, 1], [1e-30, 1e-3, 0.9]], ids=str)
+@pytest.mark.parametrize("decays", [[1], [0], [0.0067], [0, 1, 1, 1], [1e-30, 1e-3, 0.9]], ids=str)
 def test_one_repeated_key_under_extreme_decays(kernels, decays, per_channel):
     q, k, v, g, beta, state = operands(1, 40, 1, 1, 128, 32, per_channel, mx.bfloat16)
     k = rounded(np.broadcast_to(exact(k)[:, :1] / np.linalg.norm(exact(k)[0, 0]), k.shape), k.dtype)

@@ -90,7 +90,7 @@ struct Softmax {
           if (exists) to[j] = words;
         }
       } else if (exists) {
-        const u64 all_rows = p.batch * p.max_queries * p.key_heads * GROUP;
+        const u64 all_rows = p.batch * p.max_queries * KEY_HEADS * GROUP;
         float* to = static_cast<float*>(p.out) + (work.split * all_rows + index) * PARTIAL_PITCH;
         UNROLL for (int j = 0; j < DV / 8; ++j) {
           *reinterpret_cast<Vector<float, 2>*>(to + 8 * j + column()) = {output(j, 0), output(j, 1)};

@@ -14,10 +14,10 @@ struct Barriers {
 };
 
 struct Shared {
-  Queries queries[1];
+  Queries queries[QUERY_STAGES];
   Keys keys[STAGES];
   Values values[STAGES];
-  Barriers query_barriers[1], key_barriers[STAGES], value_barriers[STAGES];
+  Barriers query_barriers[QUERY_STAGES], key_barriers[STAGES], value_barriers[STAGES];
 };
 
 // One thread's position in a ring of matrices.
@@ -44,9 +44,9 @@ template <class Matrix, int SIZE> struct Ring {
 
   DEVICE Matrix& current() { return matrices[slot]; }
 
+  // The copies have landed by the time that the barrier hears of them, so wgmma needs no proxy fence.
   DEVICE Matrix& wait() {
     barriers[slot].full.wait(parity);
-    if (FENCE) fence_proxy_async();
     return current();
   }
 
@@ -64,7 +64,7 @@ template <class Matrix, int SIZE> struct Ring {
 };
 
 struct Pipeline {
-  Ring<Queries, 1> queries;
+  Ring<Queries, QUERY_STAGES> queries;
   Ring<Keys, STAGES> keys;
   Ring<Values, STAGES> values;
 };
@@ -84,11 +84,11 @@ DEVICE void produce(const Work& work, Pipeline& pipeline) {
 }
 
 DEVICE void wait_for_turn(int consumer) {
-  if constexpr (CONSUMERS > 1 && TURNS) named_barrier_sync(FIRST_TURN + consumer, 2 * WARPGROUP);
+  if constexpr (CONSUMERS > 1) named_barrier_sync(FIRST_TURN + consumer, 2 * WARPGROUP);
 }
 
 DEVICE void pass_turn(int consumer) {
-  if constexpr (CONSUMERS > 1 && TURNS) named_barrier_arrive(FIRST_TURN + (consumer + 1) % CONSUMERS, 2 * WARPGROUP);
+  if constexpr (CONSUMERS > 1) named_barrier_arrive(FIRST_TURN + (consumer + 1) % CONSUMERS, 2 * WARPGROUP);
 }
 
 DEVICE void consume(const Work& work, Pipeline& pipeline, int consumer) {
@@ -97,22 +97,17 @@ DEVICE void consume(const Work& work, Pipeline& pipeline, int consumer) {
   Weights weights;
   Outputs outputs = {};
   Queries& queries = pipeline.queries.wait();
-  u32 fragments[DK / 16][4];
-  if constexpr (RS) {
-    UNROLL for (int k = 0; k < DK / 16; ++k) queries.load_fragment(fragments[k], threadIdx.x / 32 * 16, k);
-  }
 
   const auto start_scores = [&] {
     Keys& keys = pipeline.keys.current();
     wgmma_fence();
-    if constexpr (RS) keys.multiply_transposed<true>(scores, fragments, false);
-    else keys.multiply_transposed(scores, queries, 64 * consumer);
+    keys.multiply_transposed(scores, queries, 64 * consumer);
     wgmma_commit();
   };
   const auto weigh_scores = [&](int step) {
     wgmma_pin<KEYS / 8>(scores);
     pipeline.keys.release();
-    if (RS ? step == 0 : step + 1 == work.steps) pipeline.queries.release();
+    if (step + 1 == work.steps) pipeline.queries.release();
     softmax.weigh(scores, step);
     // This wait ends a basic block. Without it here, ptxas waits for the outputs before it weighs the scores.
     wgmma_pin<KEYS / 8>(scores);
