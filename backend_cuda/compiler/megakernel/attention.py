@@ -58,7 +58,9 @@ class _Writer:
 
     def prefetch_caches(self) -> None:
         """Of the blocks that read the same rows, the first asks for them."""
-        read = [each for x in (self.k, self.v) for each in (x.inputs if x.op == Op.DEQUANTIZE else [x])]
+        read: list[Node] = []
+        for x in (self.k, self.v):
+            read += x.inputs if x.op == Op.DEQUANTIZE and not self.values.is_loaded(x) else [x]
         first_row = (self.sequence, self.key_head, variable("split.begin", self.k.shape[2]), ZERO)
         rows = f"math::min(split.end - split.begin, {tuning.PREFETCHED_KEYS}u)"
         for cache in dict.fromkeys(each for each in read if each.op == Op.CACHE_WRITE):

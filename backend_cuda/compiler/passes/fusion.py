@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import mlx.core as mx
 
 from backend_cuda.compiler.ir.analysis import LAYOUT, LEAVES, ancestors, reduced_length, size, size_in_bytes
-from backend_cuda.compiler.ir.graph import Node, Op
+from backend_cuda.compiler.ir.graph import Node, Op, walk
 from backend_cuda.tuning import megakernel as tuning
 
 HEAVY = (Op.GEMV, Op.ATTENTION, Op.DELTA_STATE, Op.GROUPS, Op.ASSIGN, Op.FILL)
@@ -75,6 +75,8 @@ def concatenation_of_many(facts: Facts, node: Node) -> bool:
 def embedding(facts: Facts, node: Node) -> bool:
     """Storing it lets the first layer share its code with the others."""
     if facts.level[node] > 0 or node not in facts.varying or size(node) > tuning.SMALL_VALUE:
+        return False
+    if any(each.op == Op.CACHE_WRITE for each in walk([node])):
         return False
     has_wide_rows = node.shape[-1:] >= (tuning.MIN_EMBEDDING_WIDTH,) and node.dtype.size == 2
     return node.op == Op.DEQUANTIZE or has_wide_rows

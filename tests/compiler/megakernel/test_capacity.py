@@ -10,6 +10,7 @@ from megakernel_check import assert_matches
 from backend_cuda.compiler import megakernel
 from backend_cuda.compiler.ir.graph import Node, Op, walk
 from backend_cuda.compiler.megakernel.assembly import Assembly
+from backend_cuda.ops.formats import Format
 from backend_cuda.runtime import device
 from backend_cuda.runtime.probe import Gpu
 
@@ -70,3 +71,22 @@ def test_a_kernel_that_reads_every_row_refuses_another_capacity(kernels):
     runner = megakernel.build(outputs, device.target())
     with pytest.raises(ValueError, match="reads all 1024 rows of a KV buffer, which has 512"):
         runner([x[:, :, :512] for x in arrays[:2]] + arrays[2:], integers)
+
+
+def test_a_small_quantized_cache_is_not_taken_for_an_embedding(cpu):
+    """After a call, the new rows are inputs, so the cache is dequantized at the first level."""
+    count, bits = Node(Op.INTEGER, (), (), mx.int32, {"slot": 0}), {"format": Format("affine", 64, 4, mx.float16)}
+    slots = iter(range(7))
+
+    def given(rows, width, dtype):
+        return Node(Op.INPUT, (), (1, 1, rows, width), dtype, {"slot": next(slots)})
+
+    writes = [
+        Node(Op.CACHE_WRITE, (given(20, *part), given(1, *part), count, count), (1, 1, 20, part[0]), part[1])
+        for part in ((8, mx.uint32), (1, mx.float16), (1, mx.float16))
+    ]
+    keys, q = Node(Op.DEQUANTIZE, tuple(writes), (1, 1, 20, 64), mx.float16, bits), given(1, 64, mx.float16)
+    options = {"scale": 1.0, "causal": False, "masked": False, "sinks": False}
+    assembly = Assembly([*writes, Node(Op.ATTENTION, (q, keys, keys, count), q.shape, q.dtype, options)], H100)
+    assert {task.phase.root.op for task in assembly.tasks} == {Op.CACHE_WRITE, Op.ATTENTION}
+    assert not assembly.fixed_capacities
