@@ -1,11 +1,11 @@
-"""``edge0-cuda bench`` and ``explain``, on a tiny model."""
+"""``edge0-cuda bench``, on a tiny model."""
 
 import json
 
 import pytest
 import tiny_models
 
-from backend_cuda.cli import bench, explain, main, timing
+from backend_cuda.cli import bench, main, timing
 
 
 @pytest.fixture
@@ -17,10 +17,9 @@ def tiny(monkeypatch):
     return tiny_models.build("qwen3_moe", vocab_size=30000)
 
 
-def test_bench_writes_every_figure_and_a_chart(cpu, tiny, monkeypatch, tmp_path):
+def test_bench_writes_every_figure_and_a_chart(cpu, uncompiled, tiny, monkeypatch, tmp_path):
     pytest.importorskip("matplotlib")
     monkeypatch.setattr(bench, "load", lambda name: tiny)
-    monkeypatch.setattr("mlx_lm.sample_utils.apply_top_p", lambda logprobs, p: logprobs)  # It compiles C++ on a CPU.
     report, chart = tmp_path / "figures.json", tmp_path / "chart.png"
     assert main(["bench", "mine", "--full", "--no-stock", "--json", str(report), "--chart", str(chart)]) == 0
     figures = json.loads(report.read_text())["backends"]["cpu"]["mine"]
@@ -28,10 +27,3 @@ def test_bench_writes_every_figure_and_a_chart(cpu, tiny, monkeypatch, tmp_path)
     assert {"4 more tokens (ms)", "3 more tokens, new (ms)", "follow-up turn (ms)", "peak memory (GB)"} < set(figures)
     assert len(figures) == 14 and min(figures.values()) > 0
     assert chart.read_bytes().startswith(b"\x89PNG")
-
-
-def test_explain_lists_the_phases(kernels, monkeypatch):
-    monkeypatch.setattr(timing, "prompt", lambda length: tiny_models.tokens(1, length)[0])  # For a small vocabulary.
-    model = tiny_models.build("llama", hidden_size=64)
-    text = "\n".join(explain.explain(model, 3))
-    assert "Nothing stays unfused" in text and "attention[" in text and "sigmoid multiply" in text

@@ -12,7 +12,10 @@ from backend_cuda.cli import main
 
 DEVICE = """
 import contextlib, json, backend_cuda
-with __import__("emulator").emulating() if {emulated} else contextlib.nullcontext():
+if {emulated}:
+    import emulator
+    emulator.FLAGS = emulator.FLAGS.replace("-O1", "-O0")  # Many kernels compile here, and each runs briefly.
+with emulator.emulating() if {emulated} else contextlib.nullcontext():
     import mlx_lm
     from backend_cuda.cli import main, warm
     from backend_cuda.kv import positions
