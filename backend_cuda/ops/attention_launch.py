@@ -75,7 +75,7 @@ class AttentionLaunch:
         after: Sequence[mx.array] = (),
         mask: mx.array | None = None,
     ) -> mx.array:
-        """Take q as [(batch,) tokens, heads, dk], and k and v as [batch, key heads, capacity, width].
+        """Take q's elements in the order [batch, tokens, heads, dk], and k and v as [batch, key heads, capacity, width].
 
         The launch follows those that made ``after``, which is up to two arrays that it does not read.
         """
@@ -83,7 +83,7 @@ class AttentionLaunch:
         # The kernel splits by the true length alone. A small buffer only proves that it will not.
         splits = self._max_splits if capacity > tuning.SPLIT_ABOVE else 1
         lengths = [self.position_slot, self.max_tokens, capacity, self._window, splits]
-        rows = (*q.shape[:-3], self.max_tokens, self.heads)
+        rows = (self.batch, self.max_tokens, self.heads)
         optional = [mask, cast(sinks, self.dtype), integers, *after, None, None][:5]
         pieces = self._tiles * splits
         [out] = self.kernels[0](

@@ -77,7 +77,7 @@ class DeltaLaunch:
             rows, threads, shared = _CHUNKED_ROWS, _CONSUMER_THREADS + 32 * self._slots, self._slots * self._chunk_bytes
         return self.kernels[0](
             [q, k, v, g, beta, state, *(beta if each is None else each for each in (mask, integers))],
-            [(*v.shape[:-3], self.max_tokens, self.heads, self.dv), state.shape],
+            [(state.shape[0], self.max_tokens, self.heads, self.dv), state.shape],
             self._result_dtypes,
             [self.max_tokens if integers is None else 0, self.key_heads, self.heads, self.dv],
             blocks=(ceil_div(self.dv, rows), self.heads, state.shape[0]),

@@ -110,9 +110,10 @@ def check_bound(op, gpu, max_tokens, tokens, position, spare_rows=9):
     sinks = normal((op.heads,), op.dtype) if op.sinks else None
     buffers = [mx.pad(each, [(0, 0), (0, 0), (0, spare_rows), (0, 0)], constant_values=mx.nan) for each in (k, v)]
     integers = mx.array([tokens, 0, position])
-    out = op.bind(max_tokens, gpu)(mx.contiguous(q[0].swapaxes(0, 1)), *buffers, integers, sinks, buffers[:1])
-    assert out.shape == (max_tokens, op.heads, op.dv)
-    got = exact(out[:tokens])
+    by_token = mx.contiguous(mx.moveaxis(q, 2, 0))  # As a prompt's row kernel stores it: the batch comes second.
+    out = op.bind(max_tokens, gpu)(by_token, *buffers, integers, sinks, buffers[:1])
+    assert out.shape == (1, max_tokens, op.heads, op.dv)
+    got = exact(out[0, :tokens])
     wanted = expected(q, k, v, op.scale, within(op.window, tokens, keys), sinks)[0].swapaxes(0, 1)
     tolerance = 3e-3 if op.dtype == mx.float16 else 2e-2
     np.testing.assert_allclose(got, wanted, rtol=tolerance, atol=tolerance)

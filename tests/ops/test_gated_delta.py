@@ -125,9 +125,10 @@ def scanned(arrays, max_tokens):
     q, _, v, g, _, state = arrays
     op = DeltaScan(tuple(each.dtype for each in arrays), q.shape[2], v.shape[2], q.shape[3], v.shape[3], g.ndim == 4)
     tokens = q.shape[1]
-    y, state = op.bind(max_tokens, device.target())(*(each[0] for each in arrays[:5]), state, mx.array([tokens]))
-    assert y.shape == (max_tokens, *v.shape[2:])
-    return y[None, :tokens], state
+    by_token = [each.swapaxes(0, 1) for each in arrays[:5]]  # As a prompt's row kernel stores them.
+    y, state = op.bind(max_tokens, device.target())(*by_token, state, mx.array([tokens]))
+    assert y.shape == (1, max_tokens, *v.shape[2:])
+    return y[:, :tokens], state
 
 
 BOTH_DECAYS = pytest.mark.parametrize("per_channel", [False, True], ids=["scalar", "per-channel"])
