@@ -12,6 +12,7 @@ from backend_cuda.ops.gated_delta import DeltaScan
 from backend_cuda.ops.gemm import Epilogue, Gemm
 from backend_cuda.ops.layout import Layout, Selector
 from backend_cuda.ops.product import Product
+from backend_cuda.ops.thin import ThinProducts
 from backend_cuda.runtime import jit
 from backend_cuda.runtime.launch import kernel
 from backend_cuda.runtime.probe import Gpu
@@ -64,6 +65,7 @@ def test_every_kernel_compiles(gpu):
     attention = CausalAttention(half, 6, 2, 96, 64, 0.1, 4096, True, 1).bind(16, gpu)
     kernels += replace(attention, mask_dtype=mx.bool_ if turn % 2 else None).kernels
     kernels += DeltaScan((mx.bfloat16,) * 6, 1, 2, 64, 64, turn % 2 == 0).bind(64, gpu).kernels
+    kernels.append(ThinProducts(mx.bfloat16, half, 2048 if turn % 2 else 16, 2048, (0, 16), (16, 2)).kernel(gpu))
     packing = replace(format, scale_dtype=half) if format.mode == "affine" else format
     backward = plan.Problem(packing, half, half, False, 1, 2048, 512, 16384, 64, gathered=True)
     batched = plan.Problem(packing, half, half, True, 40, 4096, 128, 8, 8)

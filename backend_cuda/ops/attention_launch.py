@@ -75,7 +75,7 @@ class AttentionLaunch:
         after: Sequence[mx.array] = (),
         mask: mx.array | None = None,
     ) -> mx.array:
-        """Take q's elements in the order [batch, tokens, heads, dk], and k and v as [batch, key heads, capacity, width].
+        """Take q laid out as [batch, tokens, heads, dk], and k and v as [batch, key heads, capacity, width].
 
         The launch follows those that made ``after``, which is up to two arrays that it does not read.
         """

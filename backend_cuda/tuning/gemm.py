@@ -86,6 +86,13 @@ L2_BYTES_PER_CYCLE = 32
 TILE_CYCLES = 1000
 """To start a tile and store its results."""
 
+# Unquantized products in a compiled prompt.
+
+MAX_THIN_WIDTH = 256
+MAX_THIN_DEPTH = 64
+"""thin.cu takes a matrix with at most this many rows, or columns. It keeps nothing in shared memory, so cuBLAS wins on
+larger ones."""
+
 # Grouping rows by expert.
 
 ROUTING_THREADS = 1024

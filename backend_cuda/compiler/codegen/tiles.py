@@ -17,7 +17,6 @@ from backend_cuda.compiler.ir.analysis import reduced_length
 from backend_cuda.compiler.ir.graph import Node, Op, Unsupported
 from backend_cuda.runtime.launch import C_TYPES, ceil_div
 
-
 Lanes = Callable[[Node], tuple[int, int]]
 """See :func:`lanes_for`."""
 

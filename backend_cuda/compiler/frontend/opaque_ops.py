@@ -178,9 +178,7 @@ def _quantized_matmul(
         return _gather_qmm(x, w, scales, biases, None, None, transpose, group_size, bits, mode)
     flat, batch = x.reshape(-1, x.shape[-1]), kv_axis.true_shape(x)[:-1]
     if not transpose:
-        return _gather_qmm(flat, w, scales, biases, None, None, False, group_size, bits, mode).reshape(
-            *batch, -1
-        )
+        return _gather_qmm(flat, w, scales, biases, None, None, False, group_size, bits, mode).reshape(*batch, -1)
     out = stock.quantized_matmul(flat, w, scales, biases, True, group_size, bits, mode)
     format = format_of("quantized_matmul", w, scales, biases, group_size, bits, mode)
     operands = (flat, *_stored(format, (w, scales, biases), stacked=False))

@@ -12,6 +12,7 @@ from backend_cuda.compiler.prompt.row_kernel import RowKernel
 from backend_cuda.ops.attention import CausalAttention
 from backend_cuda.ops.gated_delta import DeltaScan
 from backend_cuda.ops.gemm import BoundGemm, Gemm
+from backend_cuda.ops.thin import ThinProducts
 from backend_cuda.runtime.launch import Kernel
 from backend_cuda.runtime.probe import Gpu
 
@@ -27,7 +28,7 @@ class GemmLaunch:
     weights: int
 
 
-KernelOp = RowKernel | GemmLaunch | CausalAttention | DeltaScan
+KernelOp = RowKernel | GemmLaunch | ThinProducts | CausalAttention | DeltaScan
 
 
 class Launch(NamedTuple):
@@ -54,7 +55,9 @@ class Bound(NamedTuple):
 def bind(op: KernelOp, max_tokens: int, gpu: Gpu) -> Bound:
     """Return the launch for up to ``max_tokens`` tokens. It compiles nothing yet."""
     if isinstance(op, RowKernel):
-        return Bound([op.kernel], lambda arrays, _: op.launch(arrays, max_tokens))
+        return Bound([op.kernel(max_tokens, gpu)], lambda arrays, _: op.launch(arrays, max_tokens, gpu))
+    if isinstance(op, ThinProducts):
+        return Bound([op.kernel(gpu)], lambda arrays, _: op.launch(arrays, max_tokens, gpu))
     if isinstance(op, GemmLaunch):
         gemm = op.gemm.bind(max_tokens, gpu)
         kernels = [gemm.kernel, gemm.routing.kernel] if gemm.routing else [gemm.kernel]

@@ -17,6 +17,8 @@ from backend_cuda.compiler.prompt.eager import Eager
 from backend_cuda.compiler.prompt.launches import INTEGERS, GemmLaunch, KernelOp, Launch
 from backend_cuda.compiler.prompt.products import Products, find_products, packed_weights
 from backend_cuda.compiler.prompt.row_kernel import Operand, RowKernel
+from backend_cuda.compiler.prompt.thin import Thin, find_thin
+from backend_cuda.ops.gemm import Gemm
 from backend_cuda.runtime.probe import Gpu
 
 _FRESH = (Op.QMM, Op.GATHER_QMM, Op.MATMUL, Op.ATTENTION, Op.DELTA_SCAN)
@@ -30,10 +32,10 @@ class _Stored(NamedTuple):
     pitch: int
     column: int = 0
     is_aligned: bool = True
-    is_partial: bool = False
+    split_by: Gemm | None = None
 
     def is_plain(self, node: Node) -> bool:
-        return self.is_aligned and not self.is_partial and self.pitch == prod(sizes.row_shape(node))
+        return self.is_aligned and not self.split_by and self.pitch == prod(sizes.row_shape(node))
 
 
 class Plan:
@@ -81,11 +83,15 @@ class Plan:
         nodes = [node for node in nodes if node not in in_logits]
         products = find_products(nodes, self._readers, self._gpu) if self._gpu else []
         products_of = {member: each for each in products for member in each.members}
+        thin = find_thin(nodes, self._gpu) if self._gpu else []
+        thin_of = {member: each for each in thin for member in each.members}
         launched = [node for node in nodes if not self._is_on_demand(node)]
         due = _after_their_last_launch(states, nodes, launched)
         for node in launched:
             if node in products_of:
                 self._launch_products(products_of[node])
+            elif node in thin_of:
+                self._launch_thin(thin_of[node])
             elif not self._is_launched(node):
                 self._launch_node(node)
             self._launch_states(due[node])
@@ -129,9 +135,19 @@ class Plan:
         if products.combined:
             return self._keep(products.combined, slot)
         column, pitch = 0, sum(products.gemm.widths)
+        split_by = products.gemm if products.gemm.may_split else None
         for member in products.members:
-            self._stored[member] = _Stored(slot, pitch, column, is_partial=products.gemm.may_split)
+            self._stored[member] = _Stored(slot, pitch, column, split_by=split_by)
             column += member.shape[-1]
+
+    def _launch_thin(self, thin: Thin) -> None:
+        if thin.members[0] in self._stored:
+            return
+        [x] = [self._stored[thin.x].slot] if thin.is_chained else self._plain([thin.x])
+        [slot] = self._add(thin.op, [x, *self._plain([member.inputs[1] for member in thin.members])], 1)
+        *columns, pitch = thin.op.columns
+        for member, column in zip(thin.members, columns, strict=True):
+            self._stored[member] = _Stored(slot, pitch, column)
 
     def _launch_node(self, node: Node) -> None:
         gpu = self._gpu

@@ -1,11 +1,12 @@
 """Generate the kernels between a prompt's products: norms, RoPE, convolutions, routing, residuals and cache writes.
 
 A block computes all that one token needs. Its operands have their token axis first, so no stride depends on the number
-of tokens, and one kernel serves every length. Results that have no token axis get a plain grid.
+of tokens, and one source serves every length. Results that have no token axis get a plain grid.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from math import gcd, prod
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ from backend_cuda.compiler.frontend import token_axis
 from backend_cuda.compiler.ir.analysis import reduced_length, size
 from backend_cuda.compiler.ir.graph import Node, Op, Unsupported
 from backend_cuda.compiler.prompt import sizes
+from backend_cuda.ops.gemm import Gemm
 from backend_cuda.runtime.launch import C_TYPES, Kernel, ceil_div
 from backend_cuda.runtime.probe import Gpu
 from backend_cuda.tuning.prompt import MIN_LANES
@@ -26,6 +28,8 @@ from backend_cuda.tuning.prompt import MIN_LANES
 VECTOR_BYTES = 16
 MAX_WIDTH = 8
 """The neighbours that a thread takes at once."""
+
+_kernel = lru_cache(1024)(Kernel)  # A kernel keeps its image.
 
 
 class Operand(NamedTuple):
@@ -36,8 +40,8 @@ class Operand(NamedTuple):
     """Elements from one row of the token axis to the next."""
     column: int = 0
     is_aligned: bool = True
-    is_partial: bool = False
-    """Whether it may be a GEMM's partial sums."""
+    split_by: Gemm | None = None
+    """The GEMM that made it, if that may have left partial sums."""
 
 
 class Source(NamedTuple):
@@ -53,21 +57,24 @@ class Source(NamedTuple):
 class RowKernel:
     """It takes the integers, the operands and the KV buffers. ``blocks`` is ``None`` for one block a token."""
 
-    kernel: Kernel
+    text: str
     outputs: tuple[tuple[int | None, tuple[int, ...], mx.Dtype], ...]
     """The rows for each token, the shape of a row and the type."""
-    partials: tuple[int, ...]
+    partials: tuple[tuple[int, Gemm], ...]
+    """The operands that may be partial sums."""
     buffers: int
     blocks: int | None
     shared_bytes: int
 
-    def launch(self, arrays: Sequence[mx.array], max_tokens: int) -> list[mx.array]:
-        scalars = []
-        for parameter in self.partials:
-            *splits, rows, _ = arrays[1 + parameter].shape
-            scalars += [prod(splits), rows]
+    def kernel(self, max_tokens: int, gpu: Gpu) -> Kernel:
+        """Buckets share a kernel if their GEMMs split K alike."""
+        splits = [f"constexpr int SPLITS{i} = {gemm.bind(max_tokens, gpu).splits};" for i, gemm in self.partials]
+        return _kernel("prompt", "\n".join([*splits, self.text]), gpu)
+
+    def launch(self, arrays: Sequence[mx.array], max_tokens: int, gpu: Gpu) -> list[mx.array]:
+        scalars = [max_tokens * gemm.per_token for _, gemm in self.partials]
         scalars += [buffer.shape[2] for buffer in arrays[len(arrays) - self.buffers :]]
-        return self.kernel(
+        return self.kernel(max_tokens, gpu)(
             arrays,
             [shape if rows is None else (rows * max_tokens, *shape) for rows, shape, _ in self.outputs],
             [dtype for _, _, dtype in self.outputs],
@@ -96,9 +103,9 @@ def generate(source: Source, gpu: Gpu) -> RowKernel:
     outputs = outputs or [(None, (VECTOR_BYTES,), mx.uint8)]  # MLX needs an output, and later launches wait for it.
     inputs = {operand.parameter: (node, operand) for node, operand in source.operands.items()}
     text = _text(body, [inputs[i] for i in range(len(inputs))], appends, [each[2] for each in outputs], is_fixed)
-    partials = tuple(i for i in range(len(inputs)) if inputs[i][1].is_partial)
+    partials = tuple((i, gemm) for i in range(len(inputs)) if (gemm := inputs[i][1].split_by))
     blocks = body.blocks if is_fixed else None
-    return RowKernel(Kernel("prompt", text, gpu), tuple(outputs), partials, len(appends), blocks, body.shared_bytes)
+    return RowKernel(text, tuple(outputs), partials, len(appends), blocks, body.shared_bytes)
 
 
 def _text(
@@ -111,10 +118,10 @@ def _text(
     pointers, scalars, start = ["const int* __restrict__ integers"], [], []
     for i, (node, operand) in enumerate(inputs):
         c_type = C_TYPES[node.dtype]
-        if operand.is_partial:
+        if operand.split_by:
             pointers.append(f"const void* __restrict__ sums{i}")
-            scalars += [f"int splits{i}", f"int rows{i}"]
-            start.append(f"const Partials<{c_type}> in{i}{{sums{i}, splits{i}, u64(rows{i}) * {operand.pitch}}};")
+            scalars.append(f"int rows{i}")
+            start.append(f"const Partials<{c_type}, SPLITS{i}> in{i}{{sums{i}, u64(rows{i}) * {operand.pitch}}};")
         else:
             pointers.append(f"const {c_type}* __restrict__ in{i}")
     for i, node in enumerate(appends):

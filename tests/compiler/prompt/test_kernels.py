@@ -3,6 +3,7 @@
 import copy
 
 import mlx.core as mx
+import mlx.nn as nn
 import numpy as np
 import pytest
 import tiny_models
@@ -14,6 +15,7 @@ from twins import Twins
 from backend_cuda.compiler.prompt.eager import Eager
 from backend_cuda.compiler.prompt.launches import GemmLaunch
 from backend_cuda.engine.dispatch import steps_of
+from backend_cuda.ops.thin import ThinProducts
 
 pytestmark = pytest.mark.usefixtures("uncompiled")
 
@@ -85,6 +87,30 @@ def test_adapters_and_unquantized_layers(main_kernels, quantized):
             module.lora_b = normal(module.lora_b.shape, mx.float32) / 64
     mx.eval(model.eval().parameters())
     check(model, mx.float16, (20, 33))
+
+
+class Adapted(nn.Module):
+    """LoRA as Edge0 applies it, in float16 whatever the model's type."""
+
+    def __init__(self, base, seed):
+        super().__init__()
+        outputs, inputs = base.scales.shape[0], base.scales.shape[1] * base.group_size
+        self.base = base
+        self.down = normal((16, inputs), mx.float16, seed) / inputs**0.5
+        self.up = normal((outputs, 16), mx.float16, seed) / 8
+
+    def __call__(self, x):
+        return self.base(x) + (2 * (x.astype(self.down.dtype) @ self.down.T @ self.up.T)).astype(x.dtype)
+
+
+def test_a_layer_s_half_precision_adapters_share_their_launches(main_kernels):
+    model = tiny_models.build("llama", mx.bfloat16, head_dim=64)
+    for layer in model.layers:
+        for seed, name in enumerate(("q_proj", "k_proj", "v_proj", "o_proj")):
+            layer.self_attn[name] = Adapted(layer.self_attn[name], seed)
+    mx.eval(model.parameters())
+    ops = [each.op for each in check(model, mx.bfloat16, (35, 3))]
+    assert [len(op.widths) for op in ops if isinstance(op, ThinProducts)] == [3, 3, 1, 1] * len(model.layers)
 
 
 def test_a_layer_of_experts_is_ten_launches(main_kernels):
