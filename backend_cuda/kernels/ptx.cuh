@@ -243,6 +243,15 @@ DEVICE u32 warp_max(u32 value) {
   return value;
 }
 
+// Wait for the kernels before this one, and let the next begin. See runtime/direct.py.
+DEVICE void follow_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  u32 blocks;
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents; mov.u32 %0, %%nctaid.x;" : "=r"(blocks)::"memory");
+  if (blocks == 0) __trap();  // Without a branch, the compiler may move read-only loads before the wait.
+#endif
+}
+
 // Counters that order blocks: what a block wrote before it adds is visible to one that has read the sum.
 DEVICE void add_releasing(u32* counter) { asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory"); }
 

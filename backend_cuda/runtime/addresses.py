@@ -13,7 +13,7 @@ import numpy as np
 
 from backend_cuda.runtime.launch import kernel
 from backend_cuda.runtime.probe import Gpu
-from backend_cuda.runtime.tracing import native
+from backend_cuda.runtime.tracing import native, record_of
 
 _BATCH = 256
 _DATA, _OFFSET = 272, 288  # Byte offsets in MLX's ArrayDesc.
@@ -42,6 +42,16 @@ def records(arrays: Sequence[mx.array]) -> list[tuple[int, int]]:
         for record, _ in found:
             read(record)
     return found
+
+
+def address_of(array: mx.array) -> int:
+    """Return where a queued array lies. Call this only once :meth:`Addresses.hold` has been true."""
+    description = record_of(array)
+    return _word(_word(_word(description + _DATA))) + _word(description + _OFFSET)
+
+
+def _word(address: int) -> int:
+    return ctypes.c_int64.from_address(address).value
 
 
 def reader(places: Sequence[int]) -> Callable[[], bytes]:

@@ -8,7 +8,8 @@ from contextlib import nullcontext
 from ctypes import c_float
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
-from typing import Any
+from math import prod
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
@@ -75,6 +76,30 @@ class _unlocked_cached_property(cached_property[jit.Image]):
         self.lock = nullcontext()
 
 
+@dataclass(eq=False)
+class Placeholder:
+    """Stands for an array. A launch whose first input is one is only added to ``calls``."""
+
+    shape: Shape
+    dtype: mx.Dtype
+    calls: list["Call"]
+
+    @cached_property
+    def nbytes(self) -> int:
+        return int(prod(self.shape) * self.dtype.size)
+
+
+class Call(NamedTuple):
+    kernel: "Kernel"
+    inputs: Sequence[Placeholder]
+    outputs: Sequence[Placeholder]
+    scalars: Sequence[int | float]
+    blocks: Shape
+    threads: int
+    shared: int = 0
+    stream: None = None
+
+
 @dataclass(frozen=True)
 class Kernel:
     """CUDA source for one GPU. It defines ``extern "C" __global__ void KERNEL(inputs..., outputs..., scalars...)``."""
@@ -96,6 +121,10 @@ class Kernel:
         **options: Any,
     ) -> list[mx.array]:
         """Return the outputs. ``options`` are those of :meth:`_node`."""
+        if inputs and type(first := inputs[0]) is Placeholder:
+            outputs = [Placeholder(*spec, first.calls) for spec in zip(shapes, dtypes, strict=True)]
+            first.calls.append(Call(self, inputs, outputs, scalars, **options))
+            return outputs
         return self._launch(self._node(shapes, dtypes, scalars, **options), inputs)
 
     def bound(self, *arguments: Hashable, repeated: bool, **options: Hashable) -> Launch:
@@ -144,11 +173,6 @@ class Kernel:
             ensure_row_contiguous=contiguous,
             stream=stream,
         )
-
-
-def replayed(key: Hashable, launches: Launch) -> Launch:
-    """Return the function under ``mx.compile``, once for each ``key``. It is kept for good, so it may hold no array."""
-    return _compiled_nodes.get(key, launches)
 
 
 def compile_all(kernels: Sequence[Kernel]) -> None:

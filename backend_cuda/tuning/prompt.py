@@ -4,8 +4,16 @@ SMALLEST_BUCKET = 16
 """Buffers and grids are sized for a power of two of tokens, from this one up. Each bucket may need its own GEMM tiles,
 which take seconds to compile, and blocks past the real count leave at once."""
 
-LAYERS_AHEAD = 2
-"""The layers that may be queued while the host builds the next. Queued work holds its buffers."""
+MIN_DIRECT_LAUNCHES = 10
+"""Borrowing MLX's stream costs the host about as much as this many of MLX's nodes."""
+FIRST_RUN_LAYERS = 4
+RUN_GROWTH = 3
+"""A run starts only once MLX has queued all its inputs. So the first is short, and covers the wait for the next."""
+MAX_LAUNCH_LISTS = 64
+"""That a run keeps, one for each bucket and capacity of KV buffers. Making one again takes milliseconds."""
+
+RUNS_AHEAD = 3
+"""The runs that may be queued while the host builds the next. Queued work holds its buffers."""
 PACED_TOKENS = 256
 """Below this many tokens those buffers are small, so the host never waits."""
 

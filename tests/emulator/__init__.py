@@ -22,7 +22,7 @@ import mlx.core as mx
 import numpy as np
 
 import backend_cuda
-from backend_cuda.runtime import backend, device, jit, launch, memory
+from backend_cuda.runtime import backend, device, direct, jit, launch, memory, mlx_stream
 from backend_cuda.runtime import cache as disk
 from backend_cuda.runtime.probe import Gpu
 
@@ -105,31 +105,53 @@ def _bytes(array):
     return values.reshape(-1).view(np.uint8)
 
 
-def _launch(gpu, *, name, inputs, output_shapes, output_dtypes, scalars, grid, threadgroup, **options):
-    shared, fill = options.get("shared_memory", 0), options.get("init_value")
-    assert shared <= gpu.shared_bytes and 0 < min(grid) <= max(grid) < 2**31
-    outputs = [mx.full(shape, fill or 0, dtype) for shape, dtype in zip(output_shapes, output_dtypes, strict=True)]
+@contextmanager
+def _resident(inputs, outputs, filled=False):
+    """Yield the addresses of fenced copies of the arrays, and then copy back what has changed."""
     originals = [_bytes(each) for each in (*inputs, *outputs)]
     origin = _bytes(mx.zeros(64)).ctypes.data  # Fresh arrays are aligned on the GPU, but follow a header here.
     pairs = zip((*inputs, *outputs), originals, strict=True)
     copies = [_home(array, each.size, (each.ctypes.data - origin) % 16) for array, each in pairs]
     for i, (copy, original) in enumerate(zip(copies, originals, strict=True)):
-        if i < len(inputs) or fill is not None:
+        if i < len(inputs) or filled:
             copy[:] = original
-    values = [ctypes.c_void_p(each.ctypes.data) for each in copies]
-    values += [{float: ctypes.c_float, bool: ctypes.c_bool, int: ctypes.c_int}[type(each)](each) for each in scalars]
-    library = _libraries[name]
-    assert library.arity() == len(values)
-    blocks = [math.ceil(total / each) for total, each in zip(grid, threadgroup, strict=True)]
-    assert max(blocks[1:]) < 65536
-    pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
-    status = library.launch(pointers, (ctypes.c_uint * 6)(*blocks, *map(min, threadgroup, grid)), shared)
-    assert not status, ("deadlock", "shared memory overrun")[status - 1]
+    yield [each.ctypes.data for each in copies]
     before = [each.copy() for each in originals]  # One array may be passed twice, and written through either.
     for copy, original, old in zip(copies, originals, before, strict=True):
         if not np.array_equal(copy, old):
             original[:] = copy
+
+
+def _run(library, pointers, blocks, threads, shared):
+    assert max(blocks[1:]) < 65536
+    status = library.launch(pointers, (ctypes.c_uint * 6)(*blocks, *threads), shared)
+    assert not status, ("deadlock", "shared memory overrun")[status - 1]
+
+
+def _launch(gpu, *, name, inputs, output_shapes, output_dtypes, scalars, grid, threadgroup, **options):
+    shared, fill = options.get("shared_memory", 0), options.get("init_value")
+    assert shared <= gpu.shared_bytes and 0 < min(grid) <= max(grid) < 2**31
+    outputs = [mx.full(shape, fill or 0, dtype) for shape, dtype in zip(output_shapes, output_dtypes, strict=True)]
+    blocks = [math.ceil(total / each) for total, each in zip(grid, threadgroup, strict=True)]
+    with _resident(inputs, outputs, filled=fill is not None) as addresses:
+        values = list(map(ctypes.c_void_p, addresses))
+        values += [{float: ctypes.c_float, bool: ctypes.c_bool, int: ctypes.c_int}[type(x)](x) for x in scalars]
+        assert _libraries[name].arity() in (0, len(values))
+        pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
+        _run(_libraries[name], pointers, blocks, list(map(min, threadgroup, grid)), shared)
     return outputs
+
+
+@contextmanager
+def _borrowed(inputs, shapes, dtypes, gpu):
+    outputs = list(map(mx.zeros, shapes, dtypes))
+    with _resident(inputs, outputs) as addresses:
+        yield mlx_stream.Loan(0, addresses, [*outputs, mx.array(0)])
+
+
+def _launch_directly(config, name, pointers, _extra):
+    sizes = (ctypes.c_uint * 7).from_address(config)
+    _run(_libraries[name], ctypes.c_void_p(pointers), sizes[:3], sizes[3:6], sizes[6])
 
 
 @contextmanager
@@ -142,11 +164,15 @@ def emulating(gpu=HOPPER):
         for owner, name, value in (
             (backend, "active", "cuda"),
             (device, "target", lambda stream=None: emulated if stream is None else None),
+            (direct, "_launcher", lambda: _launch_directly),
+            (direct, "_load", lambda image, shared, index: image.entry),
             (jit, "build", _build),
             (launch, "MAX_KEPT", 0),
             (memory, "OnGpu", _OnGpu),
             (memory, "pinned", _fenced),
             (memory, "free_on_gpu", lambda: 80 * 10**9),
+            (mlx_stream, "borrowed", _borrowed),
+            (mlx_stream, "can_borrow", lambda gpu: True),
             (mx.fast, "precompiled_cuda_kernel", lambda **arguments: _launch(gpu, **arguments)),
         ):
             stack.enter_context(mock.patch.object(owner, name, value))

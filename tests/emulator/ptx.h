@@ -77,6 +77,7 @@ inline u32 warp_max(u32 value) {
 }
 
 inline void prefetch(const void*, u32, u32, u32) {}
+inline void follow_earlier_kernels() {}
 inline void add_releasing(u32* counter) { ++*counter; }
 inline u32 take_ticket(u32* counter) { return (*counter)++; }
 inline void wait_until(const u32* counter, u32 target) {

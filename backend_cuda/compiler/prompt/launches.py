@@ -22,13 +22,20 @@ INTEGERS = 0
 
 @dataclass(frozen=True)
 class GemmLaunch:
-    """It takes x, ``weights`` arrays, the epilogue's weights, and for experts the routes."""
+    """It takes x, ``weights`` arrays, the epilogue's weights, and for experts the table of a ``RoutingLaunch``."""
 
     gemm: Gemm
     weights: int
 
 
-KernelOp = RowKernel | GemmLaunch | ThinProducts | CausalAttention | DeltaScan
+@dataclass(frozen=True)
+class RoutingLaunch:
+    """It groups routes by expert, for this GEMM and for any other with as many experts."""
+
+    gemm: Gemm
+
+
+KernelOp = RowKernel | GemmLaunch | RoutingLaunch | ThinProducts | CausalAttention | DeltaScan
 
 
 class Launch(NamedTuple):
@@ -43,25 +50,25 @@ class Launch(NamedTuple):
     """Whether the work so far is queued after it."""
 
 
-Tables = dict[tuple[object, int], list[mx.array]]
-"""Routes that are grouped by expert already, so that a layer's products share them."""
-
-
 class Bound(NamedTuple):
     kernels: Sequence[Kernel]
-    run: Callable[[list[mx.array], Tables], Sequence[mx.array]]
+    run: Callable[[list[mx.array]], Sequence[mx.array]]
 
 
 def bind(op: KernelOp, max_tokens: int, gpu: Gpu) -> Bound:
     """Return the launch for up to ``max_tokens`` tokens. It compiles nothing yet."""
     if isinstance(op, RowKernel):
-        return Bound([op.kernel(max_tokens, gpu)], lambda arrays, _: op.launch(arrays, max_tokens, gpu))
+        kernel = op.kernel(max_tokens, gpu)
+        return Bound([kernel], partial(op.launch, kernel, max_tokens))
     if isinstance(op, ThinProducts):
-        return Bound([op.kernel(gpu)], lambda arrays, _: op.launch(arrays, max_tokens, gpu))
+        return Bound([op.kernel(gpu)], lambda arrays: op.launch(arrays, max_tokens, gpu))
+    if isinstance(op, RoutingLaunch):
+        routing = op.gemm.bind(max_tokens, gpu).routing
+        assert routing
+        return Bound([routing.kernel], lambda arrays: routing(arrays[1], arrays[0]))
     if isinstance(op, GemmLaunch):
         gemm = op.gemm.bind(max_tokens, gpu)
-        kernels = [gemm.kernel, gemm.routing.kernel] if gemm.routing else [gemm.kernel]
-        return Bound(kernels, partial(_multiply, gemm, op.weights))
+        return Bound([gemm.kernel], partial(_multiply, gemm, op.weights))
     if isinstance(op, CausalAttention):
         attention = op.bind(max_tokens, gpu)
         return Bound(attention.kernels, partial(_attend, attention, op.sinks))
@@ -69,24 +76,18 @@ def bind(op: KernelOp, max_tokens: int, gpu: Gpu) -> Bound:
     return Bound(scan.kernels, partial(_scan, scan))
 
 
-def _multiply(gemm: BoundGemm, count: int, arrays: list[mx.array], tables: Tables) -> list[mx.array]:
+def _scan(scan: Callable[..., list[mx.array]], arrays: list[mx.array]) -> list[mx.array]:
+    integers, *operands = arrays
+    return scan(*operands, integers)
+
+
+def _multiply(gemm: BoundGemm, count: int, arrays: list[mx.array]) -> list[mx.array]:
     integers, x, *others = arrays
-    weights, extras, grouped = others[:count], others[count:], []
-    if routing := gemm.routing:
-        routes = extras.pop()
-        key = routing, id(routes)
-        if key not in tables:
-            tables[key] = routing(routes, integers)
-        grouped = tables[key]
-    return [gemm(x, weights, integers, grouped, extras)]
+    tables = [others.pop()] if gemm.routing else []
+    return [gemm(x, others[:count], integers, tables, others[count:])]
 
 
-def _attend(attention: Callable[..., mx.array], has_sinks: bool, arrays: list[mx.array], _: Tables) -> list[mx.array]:
+def _attend(attention: Callable[..., mx.array], has_sinks: bool, arrays: list[mx.array]) -> list[mx.array]:
     integers, q, k, v, *after = arrays
     sinks = after.pop(0) if has_sinks else None
     return [attention(q, k, v, integers, sinks, after)]
-
-
-def _scan(scan: Callable[..., list[mx.array]], arrays: list[mx.array], _: Tables) -> list[mx.array]:
-    integers, *operands = arrays
-    return scan(*operands, integers)

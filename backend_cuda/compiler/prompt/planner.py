@@ -14,7 +14,7 @@ from backend_cuda.compiler.ir.analysis import LAYOUT, ancestors
 from backend_cuda.compiler.ir.graph import Node, Op, walk
 from backend_cuda.compiler.prompt import eager, fusions, row_kernel, sizes, storing
 from backend_cuda.compiler.prompt.eager import Eager
-from backend_cuda.compiler.prompt.launches import INTEGERS, GemmLaunch, KernelOp, Launch
+from backend_cuda.compiler.prompt.launches import INTEGERS, GemmLaunch, KernelOp, Launch, RoutingLaunch
 from backend_cuda.compiler.prompt.products import Products, find_products, packed_weights
 from backend_cuda.compiler.prompt.row_kernel import Operand, RowKernel
 from backend_cuda.compiler.prompt.thin import Thin, find_thin
@@ -56,14 +56,16 @@ class Plan:
         """By slot, the weights that eager launches read as they are."""
         self.kernel_weights: dict[int, Node] = {}
         """And those that must be laid out for kernels."""
-        self.exact: set[int] = set()
-        """The slots whose shapes follow the number of tokens, not its bucket."""
+        self.buffers: set[int] = set()
+        """The slots of KV buffers."""
         self._gpu, self._first_argument = gpu, first_argument
         self._slots = count(INTEGERS + 1)
         self._stored: dict[Node, _Stored] = {}
         self._arrays: dict[Node, int] = {}
         self._written: dict[Node, int] = {}
         """For each ``kv_append``, an output of the launch that makes it."""
+        self._tables: dict[tuple[int, int], int] = {}
+        """Routes that are grouped by expert already, so that a layer's products share them."""
         self._siblings = {node: own for own in appends for node in own}
         self._generated: dict[Any, RowKernel] = {}
         nodes = walk([*self._siblings, *states, *results])
@@ -130,7 +132,7 @@ class Plan:
             return
         x, *routes = self._plain([products.x, products.routes] if products.routes else [products.x])
         weights = [node for member in products.members for node in packed_weights(member)]
-        inputs = [x, *self._plain([*weights, *products.extras]), *routes]
+        inputs = [x, *self._plain([*weights, *products.extras]), *(self._table(each, products.gemm) for each in routes)]
         [slot] = self._add(GemmLaunch(products.gemm, len(weights)), inputs, 1)
         if products.combined:
             return self._keep(products.combined, slot)
@@ -139,6 +141,12 @@ class Plan:
         for member in products.members:
             self._stored[member] = _Stored(slot, pitch, column, split_by=split_by)
             column += member.shape[-1]
+
+    def _table(self, routes: int, gemm: Gemm) -> int:
+        key = routes, gemm.experts
+        if key not in self._tables:
+            [self._tables[key]] = self._add(RoutingLaunch(gemm), [routes], 1)
+        return self._tables[key]
 
     def _launch_thin(self, thin: Thin) -> None:
         if thin.members[0] in self._stored:
@@ -194,12 +202,10 @@ class Plan:
             self._stored[node] = _Stored(slot, pitch)
             return self._stored[node]
         slot = self._array(node)
-        if axis is not None:
-            if prod(node.shape[:axis]) > 1:
-                [slot] = self._add(eager.ToRows(axis), [slot], 1)
-            self.exact.add(slot)
-        elif sizes.varying_axes(node):
+        if axis is None and sizes.varying_axes(node):
             raise storing.unstorable(node)
+        if axis is not None and prod(node.shape[:axis]) > 1:
+            [slot] = self._add(eager.ToRows(axis), [slot], 1)
         is_state = node.op == Op.INPUT and node.attrs["slot"] < self._first_argument
         self._stored[node] = _Stored(slot, pitch, is_aligned=is_state or node.op in _FRESH)
         return self._stored[node]
@@ -247,6 +253,8 @@ class Plan:
         number = node.attrs["slot"]
         if number not in self.inputs:
             self.inputs[number] = next(self._slots)
+        if node.op == Op.KV_APPEND:
+            self.buffers.add(self.inputs[number])
         return self.inputs[number]
 
     def _array(self, node: Node) -> int:

@@ -71,10 +71,10 @@ class RowKernel:
         splits = [f"constexpr int SPLITS{i} = {gemm.bind(max_tokens, gpu).splits};" for i, gemm in self.partials]
         return _kernel("prompt", "\n".join([*splits, self.text]), gpu)
 
-    def launch(self, arrays: Sequence[mx.array], max_tokens: int, gpu: Gpu) -> list[mx.array]:
+    def launch(self, kernel: Kernel, max_tokens: int, arrays: Sequence[mx.array]) -> list[mx.array]:
         scalars = [max_tokens * gemm.per_token for _, gemm in self.partials]
         scalars += [buffer.shape[2] for buffer in arrays[len(arrays) - self.buffers :]]
-        return self.kernel(max_tokens, gpu)(
+        return kernel(
             arrays,
             [shape if rows is None else (rows * max_tokens, *shape) for rows, shape, _ in self.outputs],
             [dtype for _, _, dtype in self.outputs],
@@ -133,6 +133,7 @@ def _text(
         '#include "generated/sort.cuh"',
         f'extern "C" __global__ void __launch_bounds__(THREADS) KERNEL({", ".join(pointers + scalars)}) {{',
         "const u32 block = blockIdx.x, tokens = integers[0];",
+        "follow_earlier_kernels();",
         "" if is_fixed else "if (block >= tokens) return;",
         *start,
         body.text(),

@@ -1,14 +1,12 @@
 """Replay a prompt's launches.
 
-Kernels that follow each other form a segment, which ``mx.compile`` replays as one call. Segments take their weights as
-arguments, so layers that are alike share one. The work is queued layer by layer while Python goes on. What only the
-results need stays lazy, so a caller who wants just the caches never pays for the last layer or the logits.
+The work that the caches need is queued a few layers at a time, while Python goes on. What only the results need stays
+lazy, so a caller who wants just the caches never pays for the last layer or the logits.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
-from typing import NamedTuple
+from typing import Any
 
 import mlx.core as mx
 
@@ -16,31 +14,19 @@ from backend_cuda.compiler import weights
 from backend_cuda.compiler.ir.graph import Node
 from backend_cuda.compiler.prompt import launches
 from backend_cuda.compiler.prompt.eager import Eager
-from backend_cuda.compiler.prompt.launches import INTEGERS, Bound, KernelOp, Launch
+from backend_cuda.compiler.prompt.kernel_run import Bucket, DirectRun, LazyRun
+from backend_cuda.compiler.prompt.launches import INTEGERS, Bound, Launch
 from backend_cuda.compiler.prompt.planner import Plan
 from backend_cuda.compiler.prompt.sizes import Lengths
 from backend_cuda.ops.numbers import integers_on_gpu
-from backend_cuda.runtime import launch
+from backend_cuda.runtime import launch, mlx_stream
 from backend_cuda.runtime.probe import Gpu
-from backend_cuda.tuning.prompt import LAYERS_AHEAD, PACED_TOKENS, SMALLEST_BUCKET
-
-Function = Callable[..., Sequence[mx.array]]
-
-
-class _Segment(NamedTuple):
-    """Kernels in a row. Arrays are numbered from its inputs on, in the order that they are made. It holds none."""
-
-    ops: tuple[KernelOp, ...]
-    operands: tuple[tuple[int, ...], ...]
-    outputs: tuple[int, ...]
-    is_replayed: bool
+from backend_cuda.tuning import prompt as tuning
 
 
 @dataclass
 class _Step:
-    """An eager launch, or the number of a segment."""
-
-    op: Eager | int
+    op: Eager | LazyRun
     inputs: Sequence[int]
     outputs: Sequence[int]
     freed: list[int] = field(default_factory=list)
@@ -49,7 +35,7 @@ class _Step:
 
 
 def bucket(tokens: int) -> int:
-    return max(1 << (tokens - 1).bit_length(), SMALLEST_BUCKET)
+    return max(1 << (tokens - 1).bit_length(), tuning.SMALLEST_BUCKET)
 
 
 class PromptRunner:
@@ -64,18 +50,21 @@ class PromptRunner:
         plan, self._gpu = Plan(appends, states, results, first_argument, gpu), gpu
         self._inputs, self._states, self._results = plan.inputs, plan.states, plan.results
         self._constants = {slot: node.attrs["array"] for slot, node in plan.weights.items()}
+        self._kernel_weights: dict[int, mx.array] = {}
         if gpu:
             self._rows = weights.lay_out([(node.attrs["array"], False) for node in plan.kernel_weights.values()], gpu)
-            self._constants |= {slot: rows.array for slot, rows in zip(plan.kernel_weights, self._rows, strict=True)}
+            self._kernel_weights = {slot: x.array for slot, x in zip(plan.kernel_weights, self._rows, strict=True)}
         at_once, lazy = _by_urgency(plan)
         self.launches = [*at_once, *lazy]
-        self._segments: dict[_Segment, int] = {}
         self._steps = self._schedule(at_once, lazy, plan)
-        self._buckets: dict[int, list[Function]] = {}
+        eagerly_read = {slot for each in self.launches if isinstance(each.op, Eager) for slot in each.inputs}
+        for slot in eagerly_read.union(plan.states, plan.results).intersection(self._kernel_weights):
+            self._constants[slot] = self._kernel_weights[slot]
+        self._bound: dict[int, dict[Any, Bound]] = {}
 
     def _schedule(self, at_once: list[Launch], lazy: list[Launch], plan: Plan) -> list[_Step]:
-        urgent = list(_runs(at_once, plan.exact))
-        runs = [*urgent, *_runs(lazy, plan.exact)]
+        urgent = list(_runs(at_once))
+        runs = [*urgent, *_runs(lazy)]
         last_read = {slot: i for i, run in enumerate(runs) for each in run for slot in each.inputs}
         last_read |= dict.fromkeys([*plan.states, *plan.results], len(runs))
         steps: list[_Step] = []
@@ -83,46 +72,37 @@ class PromptRunner:
         unqueued: list[int] = []
         for i, run in enumerate(runs):
             made = [slot for each in run for slot in each.outputs]
-            step = self._step(run, [slot for slot in made if last_read.get(slot, i) > i or slot in plan.writes], plan)
+            outputs = [slot for slot in made if last_read.get(slot, i) > i or slot in plan.writes]
+            step = self._step(run, outputs, plan, is_urgent=i < len(urgent))
             live += step.outputs
             unqueued = [
                 slot for slot in (*unqueued, *step.outputs) if last_read.get(slot, i) > i or slot in plan.writes
             ]
-            if i < len(urgent) and (run[-1].ends_layer or i == len(urgent) - 1):
+            if i < len(urgent) and (any(each.ends_layer for each in run) or i == len(urgent) - 1):
                 step.queued, unqueued = unqueued, []
             step.freed = [slot for slot in live if last_read.get(slot, i) <= i and slot not in unqueued]
             live = [slot for slot in live if slot not in step.freed]
             steps.append(step)
         return steps
 
-    def _step(self, run: list[Launch], outputs: list[int], plan: Plan) -> _Step:
+    def _step(self, run: list[Launch], outputs: list[int], plan: Plan, is_urgent: bool) -> _Step:
         if isinstance(run[0].op, Eager):
             return _Step(run[0].op, run[0].inputs, run[0].outputs)
-        made = [slot for each in run for slot in each.outputs]
-        inputs = list(dict.fromkeys(slot for each in run for slot in each.inputs if slot not in made))
-        numbers = {slot: i for i, slot in enumerate([*inputs, *made])}
-
-        def renumbered(slots: Sequence[int]) -> tuple[int, ...]:
-            return tuple(numbers[slot] for slot in slots)
-
-        ops = tuple(each.op for each in run if not isinstance(each.op, Eager))
-        operands = tuple(renumbered(each.inputs) for each in run)
-        segment = _Segment(ops, operands, renumbered(outputs), is_replayed=plan.exact.isdisjoint(inputs))
-        return _Step(self._segments.setdefault(segment, len(self._segments)), inputs, outputs)
-
-    def _bind(self, max_tokens: int) -> list[Function]:
-        """Return each segment's function, having compiled their kernels side by side."""
         assert self._gpu
-        ops = [op for segment in self._segments for op in segment.ops]
-        bound = {op: launches.bind(op, max_tokens, self._gpu) for op in dict.fromkeys(ops)}
-        launch.compile_all([kernel for each in bound.values() for kernel in each.kernels])
-        functions: list[Function] = []
-        for segment in self._segments:
-            function = partial(_run_segment, segment, [bound[op] for op in segment.ops])
-            functions.append(
-                launch.replayed((segment, max_tokens, self._gpu), function) if segment.is_replayed else function
-            )
-        return functions
+        if is_urgent and len(run) >= tuning.MIN_DIRECT_LAUNCHES and mlx_stream.can_borrow(self._gpu):
+            kernels: LazyRun = DirectRun(run, outputs, self._kernel_weights, plan.buffers, self._gpu)
+        else:
+            kernels = LazyRun(run, outputs, self._kernel_weights)
+        return _Step(kernels, kernels.inputs, outputs)
+
+    def _bucket(self, max_tokens: int, gpu: Gpu) -> Bucket:
+        """A new bucket's kernels are compiled side by side."""
+        if max_tokens not in self._bound:
+            ops = dict.fromkeys(each.op for each in self.launches if not isinstance(each.op, Eager))
+            bound = {op: launches.bind(op, max_tokens, gpu) for op in ops}
+            launch.compile_all([kernel for each in bound.values() for kernel in each.kernels])
+            self._bound[max_tokens] = bound
+        return Bucket(max_tokens, self._bound[max_tokens])
 
     def __call__(
         self, inputs: Sequence[mx.array], integers: Sequence[int]
@@ -131,17 +111,13 @@ class PromptRunner:
         lengths, values = Lengths(integers), self._constants.copy()
         for number, slot in self._inputs.items():
             values[slot] = inputs[number]
-        functions: list[Function] = []
         if self._gpu:
-            max_tokens = bucket(lengths.tokens)
-            if max_tokens not in self._buckets:
-                self._buckets[max_tokens] = self._bind(max_tokens)
-            functions = self._buckets[max_tokens]
+            sized = self._bucket(bucket(lengths.tokens), self._gpu)
             values[INTEGERS] = integers_on_gpu(integers, self._gpu)
         in_flight: list[list[mx.array]] = []
         for step in self._steps:
             arrays = [values[slot] for slot in step.inputs]
-            outputs = functions[step.op](*arrays) if isinstance(step.op, int) else step.op(arrays, lengths)
+            outputs = step.op(arrays, lengths) if isinstance(step.op, Eager) else step.op(arrays, sized)
             values.update(zip(step.outputs, outputs, strict=False))  # A call may return more than is read.
             del arrays, outputs
             if step.queued:
@@ -154,9 +130,9 @@ class PromptRunner:
     def _queue(self, arrays: list[mx.array], in_flight: list[list[mx.array]], tokens: int) -> None:
         (mx.async_eval if self._gpu else mx.eval)(arrays)
         in_flight.append(arrays)
-        if len(in_flight) > LAYERS_AHEAD:
+        if len(in_flight) > tuning.RUNS_AHEAD:
             oldest = in_flight.pop(0)
-            if tokens >= PACED_TOKENS:
+            if tokens >= tuning.PACED_TOKENS:
                 mx.eval(oldest)
 
 
@@ -174,24 +150,22 @@ def _by_urgency(plan: Plan) -> tuple[list[Launch], list[Launch]]:
     return at_once[::-1], lazy[::-1]
 
 
-def _runs(launches: Sequence[Launch], exact: set[int]) -> Iterator[list[Launch]]:
-    """Group the kernels that can be replayed together. Each other launch is a run of its own."""
+def _runs(launches: Sequence[Launch]) -> Iterator[list[Launch]]:
+    """Group the kernels that follow each other, into ever more layers. Each eager launch is a run of its own."""
     run: list[Launch] = []
+    layers, max_layers = 0, tuning.FIRST_RUN_LAYERS
     for each in launches:
-        stands_alone = isinstance(each.op, Eager) or not exact.isdisjoint(each.inputs)
-        if stands_alone and run:
+        is_eager = isinstance(each.op, Eager)
+        if is_eager and run:
             yield run
-            run = []
+            run, layers = [], 0
         run.append(each)
-        if stands_alone or each.ends_layer:
-            yield run
-            run = []
+        layers += each.ends_layer
+        if layers == max_layers:
+            max_layers *= tuning.RUN_GROWTH
+        elif not is_eager:
+            continue
+        yield run
+        run, layers = [], 0
     if run:
         yield run
-
-
-def _run_segment(segment: _Segment, bound: Sequence[Bound], *inputs: mx.array) -> list[mx.array]:
-    values, tables = list(inputs), launches.Tables()
-    for operands, (_, run) in zip(segment.operands, bound, strict=True):
-        values += run([values[number] for number in operands], tables)
-    return [values[slot] for slot in segment.outputs]

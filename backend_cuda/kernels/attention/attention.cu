@@ -17,6 +17,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
            const void*, void* out, int position_slot, int max_queries, int capacity, int window, int max_splits, int batch,
            int mask_batch, int mask_head, int mask_query, float scale) {
   const Lengths lengths(integers, position_slot, max_queries, capacity, window, max_splits);
+  follow_earlier_kernels();
   attend({lengths, q, k, v, sinks, mask, out, max_splits > 1, batch, max_queries, capacity, mask_batch, mask_head,
           mask_query, scale});
 }

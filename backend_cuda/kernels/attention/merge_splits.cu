@@ -7,6 +7,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     KERNEL(const float* partials, const int* integers, H* out, int position_slot, int max_queries, int capacity, int window,
            int max_splits, int heads) {
   const Lengths lengths(integers, position_slot, max_queries, capacity, window, max_splits);
+  follow_earlier_kernels();
   const int first = 4 * (blockIdx.x * THREADS + threadIdx.x);
   const int head = first / DV;
   const int column = first % DV;

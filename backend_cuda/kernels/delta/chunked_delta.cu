@@ -90,6 +90,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     KERNEL(const Q* q, const K* k, const V* v, const G* g, const BETA* beta, const STATE* state, const bool*,
            const int* integers, Q* y, NEW_STATE* new_state, int tokens, int key_heads, int heads, int dv) {
   if (tokens == 0) tokens = integers[0];
+  follow_earlier_kernels();
   Chunk* slots = reinterpret_cast<Chunk*>(shared_bytes());
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);  // So that the compiler knows that a warp agrees.
   const int head = blockIdx.y;

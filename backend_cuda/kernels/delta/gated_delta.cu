@@ -14,6 +14,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
            const int* integers, Q* __restrict__ y, NEW_STATE* __restrict__ new_state, int tokens, int key_heads, int heads,
            int dv) {
   if (tokens == 0) tokens = integers[0];
+  follow_earlier_kernels();
   __shared__ Vector<float, 4> vectors[2][2 + PER_CHANNEL][SPAN][Row::PADDED / 4];  // q, k, and perhaps g
   __shared__ Vector<float, 4> scalars[2][SPAN][ROWS];                              // v, beta, g, mask
   const int head = blockIdx.y, key_head = head / (heads / key_heads), own = threadIdx.x / Row::LANES * EACH;

@@ -31,6 +31,7 @@ extern "C" __global__ void __launch_bounds__(PRODUCERS + CONSUMERS, 1)
   shared.window_ring.init();
   shared.assignment_ring.init();
   __syncthreads();
+  follow_earlier_kernels();
 
   if (uniform(threadIdx.x / PRODUCERS) == 0) {
     setmaxnreg_decrease<PRODUCER_REGISTERS>();

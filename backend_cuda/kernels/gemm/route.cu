@@ -60,8 +60,9 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS)
   const RoutingTable<u32> table{words, u32(max_groups), LIMIT};
 
   const u32 first_row = blockIdx.x * blockDim.x, row = first_row + threadIdx.x;
-  const u32 route = routes[math::min(row, max_rows - 1u)];
   const u32 rows = per_token ? math::min(integers[0] * per_token, u32(max_rows)) : max_rows;
+  follow_earlier_kernels();
+  const u32 route = routes[math::min(row, max_rows - 1u)];
   _Pragma("unroll 1") for (u32 i = threadIdx.x; i < matrices; i += blockDim.x) tallies[i] = {};
   __syncthreads();
   if (blockIdx.x > 0 && first_row >= rows) return;

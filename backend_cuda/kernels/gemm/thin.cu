@@ -68,8 +68,9 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     KERNEL(const u32* __restrict__ integers, const X* __restrict__ x, WEIGHT_PARAMETERS, H* __restrict__ out) {
   static_assert(K_WARPS == 1 || K_WARPS == WARPS);
   const u32 first_row = blockIdx.x * SIDE;
-  if (first_row >= integers[0]) return;
-  const u32 rows = integers[0] - first_row;
+  const int rows = integers[0] - first_row;
+  follow_earlier_kernels();
+  if (rows <= 0) return;
 
   const Matrix matrices[] = {MATRICES};
   Matrix matrix = matrices[0];

@@ -113,7 +113,7 @@ def test_a_layer_s_half_precision_adapters_share_their_launches(main_kernels):
     assert [len(op.widths) for op in ops if isinstance(op, ThinProducts)] == [3, 3, 1, 1] * len(model.layers)
 
 
-def test_a_layer_of_experts_is_ten_launches(main_kernels):
+def test_a_layer_of_experts_is_eleven_launches(main_kernels):
     def launches(layers):
         model = tiny_models.build("gpt_oss", mx.float16, head_dim=64, num_hidden_layers=layers)
         model(tiny_models.tokens(1, 2), cache=make_prompt_cache(model))
@@ -121,6 +121,6 @@ def test_a_layer_of_experts_is_ten_launches(main_kernels):
         return [each.op for each in program.runner.launches]
 
     two, four = launches(2), launches(4)
-    assert len(four) - len(two) == 2 * 10
+    assert len(four) - len(two) == 2 * 11
     assert sum(isinstance(op, Eager) for op in four) == sum(isinstance(op, Eager) for op in two)
     assert sum(isinstance(op, GemmLaunch) and bool(op.gemm.epilogue) for op in four) == 4
