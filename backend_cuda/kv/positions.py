@@ -11,7 +11,7 @@ from backend_cuda.compiler.ir.graph import Unsupported
 from backend_cuda.ops.numbers import on_device
 
 SMALLEST_CAPACITY = 1024
-"""A decode step's capacities are this times a power of two."""
+"""Capacities are this times a power of two."""
 
 UNEXPECTED = "a cache in an unexpected state"
 
@@ -139,10 +139,12 @@ def read_padding(
     return shifts, firsts
 
 
-def read_position(
-    cache: Any, vectors: dict[int, tuple[int, ...]], tokens: int, rounded: bool, owned: bool
-) -> KVPosition:
-    """A buffer that is ``owned`` keeps its capacity after a trim. A ``rounded`` batch grows to a power of two."""
+def capacity_for(rows: int) -> int:
+    return SMALLEST_CAPACITY << ((rows - 1) // SMALLEST_CAPACITY).bit_length()
+
+
+def read_position(cache: Any, vectors: dict[int, tuple[int, ...]], tokens: int, rounded: bool) -> KVPosition:
+    """A buffer keeps its capacity after a trim. A ``rounded`` batch grows to a power of two."""
     fields = fields_of(cache)
     if fields["keys"] is None:
         raise Unsupported("an empty cache")
@@ -163,8 +165,8 @@ def read_position(
         is_sound = index == offset <= rows <= (window or rows) and not fields.get("rotated")
     if not is_sound:
         raise Unsupported(UNEXPECTED)
-    capacity = SMALLEST_CAPACITY << ((offset + tokens - 1) // SMALLEST_CAPACITY).bit_length()
-    if owned and rows == rounded_up(rows):
+    capacity = capacity_for(offset + tokens)
+    if rows == rounded_up(rows):
         capacity = max(capacity, rows)
     batch = rounded_up(len(keys)) if rounded else len(keys)
     group = KVGroup(window, keep, batch if is_batched(fields) else None, tokens)

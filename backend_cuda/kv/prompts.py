@@ -18,8 +18,8 @@ from backend_cuda.kv.watches import Flight, Watch
 from backend_cuda.ops.numbers import on_device
 from backend_cuda.runtime.launch import ceil_div
 
-GROWTH = 256
-"""Buffers grow in steps of this many rows, as mlx-lm's own do."""
+SLIDING_STEP = 256
+"""A prompt that slides past its window gets buffers of a multiple of this many rows, so that few sizes occur."""
 
 
 @dataclass
@@ -104,10 +104,10 @@ class PromptSession:
             spans = _without(spans, keep, stored - window + 1)
             stored = window - 1
         rows = stored + self.tokens
-        step = min(GROWTH, positions.SMALLEST_CAPACITY)
-        capacity = ceil_div(rows, step) * step
-        if not slides:
-            capacity = max(capacity, positions.SMALLEST_CAPACITY)
+        if slides:
+            capacity = ceil_div(rows, SLIDING_STEP) * SLIDING_STEP
+        else:  # The decode step that follows then finds the buffers that it wants.
+            capacity = positions.capacity_for(rows + 1)
             capacity = min(capacity, window or capacity)
         group = KVGroup(window, keep, len(shifts) or None, self.tokens)
         return _Group(KVPosition(group, capacity, offset + self.tokens, rows, shifts, firsts), spans, slides)
@@ -129,12 +129,13 @@ class PromptSession:
             if fields["keys"] is None:
                 found.append([_zeros(spec, capacity) for spec in specs[number]])
                 continue
+            is_owned = watches.is_owned(cache)
             buffers = buffers_of(fields)
             rows = buffers[0].shape[2]
             for buffer, ((batch, heads, _, width), dtype) in zip(buffers, specs[number], strict=True):
                 if buffer.dtype != dtype or buffer.shape != (batch, heads, rows, width):
                     raise Unsupported("a cache of another shape or type than the prompt's rows")
-            if group.slides or rows < group.after.index or not (watch and watch.is_writable):
+            if group.slides or rows < group.after.index or not is_owned:
                 buffers = [positions.copied(buffer, group.spans, capacity) for buffer in buffers]
             found.append(buffers)
         return found

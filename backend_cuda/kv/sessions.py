@@ -74,7 +74,7 @@ class Session:
             return None
         kind, fields, reference = type(cache), fields_of(cache), weakref.ref(cache)
         if kind.__name__ in layers.KV:
-            position = positions.read_position(cache, vectors, self.tokens, self._rounded, watches.is_owned(cache))
+            position = positions.read_position(cache, vectors, self.tokens, self._rounded)
             return self._describe_kv(cache, position)
         if kind.__name__ == "CacheList":
             self._members.append(_Member(reference, None, ()))
@@ -130,8 +130,9 @@ class Session:
             if watch := watches.watch_of(cache):
                 watch.flight.order_before(stream)
             if position:
+                is_owned = watches.is_owned(cache)
                 buffers = buffers_of(fields)
-                if not (watches.is_owned(cache) and buffers[0].shape[2] == position.capacity):
+                if not (is_owned and buffers[0].shape[2] == position.capacity):
                     buffers = [
                         positions.copied(buffer, position.spans(buffer), position.capacity) for buffer in buffers
                     ]

@@ -3,17 +3,19 @@
 The shim reports every access to a watched cache to :func:`touch`, which first has the session write everything back.
 
 Programs write into KV buffers in place, which is safe only while nothing else can see them. So a buffer is copied
-unless a session made it, and nobody has asked the cache for it since.
+unless a program made it, and either nobody has asked the cache for it since, or all who did have let go of it.
 """
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 import mlx.core as mx
 
-from backend_cuda.kv.positions import KVPosition, fields_of
+from backend_cuda.kv.positions import KVPosition, buffers_of, fields_of
+from backend_cuda.runtime import addresses
 
 ATTRIBUTE = "_edge0_watch"
 """Where a cache keeps its watch. Whatever could copy or list that attribute removes it first."""
@@ -21,6 +23,8 @@ ATTRIBUTE = "_edge0_watch"
 _EXPOSING = frozenset({"keys", "values", "__dict__", "__reduce__", "__reduce_ex__", "__getstate__"})
 
 watched = WeakSet[Any]()
+_lent = WeakKeyDictionary[Any, list[Any]]()
+"""The fingerprints of the buffers that programs made for a cache, from when they were first asked for."""
 
 
 @dataclass
@@ -60,9 +64,35 @@ def watch_of(cache: Any) -> Watch | None:
 
 
 def is_owned(cache: Any) -> bool:
-    """Say whether a program may write into the cache's buffers."""
+    """Say whether a program may write into the cache's buffers. The caller must not hold them yet."""
     found = watch_of(cache)
-    return bool(found and found.is_writable)
+    return found.is_writable if found else _is_returned(cache)
+
+
+def _is_returned(cache: Any) -> bool:
+    """mlx-lm asks for ``cache.state`` after every prompt, only to evaluate it."""
+    lent, fields = _lent.get(cache), fields_of(cache)
+    if not (lent and all(lent) and _is_held_once(fields, "keys") and _is_held_once(fields, "values")):
+        return False
+    buffers = buffers_of(fields)
+    return list(map(addresses.fingerprint, buffers)) == lent and all(map(addresses.is_unshared, buffers))
+
+
+def _is_held_once(holder: Any, key: Any) -> bool:
+    """Say whether Python has no other reference to ``holder[key]``, nor to what that holds if it is a tuple."""
+    if _references(holder, key) != _ONE_REFERENCE:
+        return False
+    item = holder[key]
+    if type(item) is tuple:
+        return all(_references(item, i) == _ONE_REFERENCE for i in range(len(item)))
+    return type(item) is mx.array
+
+
+def _references(holder: Any, key: Any) -> int:
+    return sys.getrefcount(holder[key])
+
+
+_ONE_REFERENCE = _references([object()], 0)
 
 
 def touch(cache: Any, name: str, setting: bool) -> None:
@@ -88,9 +118,12 @@ def settle(cache: Any) -> None:
 def expose(cache: Any) -> None:
     """Settle the cache, and give up its buffers once they are written."""
     settle(cache)
-    if found := fields_of(cache).pop(ATTRIBUTE, None):
+    fields = fields_of(cache)
+    if found := fields.pop(ATTRIBUTE, None):
         watched.discard(cache)
         found.flight.order_before()
+        is_whole = found.is_writable and fields.get("keys") is not None
+        _lent[cache] = list(map(addresses.fingerprint, buffers_of(fields))) if is_whole else []
 
 
 def expose_all() -> None:

@@ -4,6 +4,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 import tiny_models
+from mlx.utils import tree_map
 from mlx_lm.models.cache import (
     BatchKVCache,
     BatchRotatingKVCache,
@@ -14,6 +15,8 @@ from mlx_lm.models.cache import (
     save_prompt_cache,
 )
 from oracle import exact
+
+from backend_cuda.kv import positions
 
 KINDS = {
     "plain": KVCache,
@@ -55,15 +58,46 @@ def test_prompts_steps_trims_and_looks_in_any_order(backend, twins, kind, seed):
     assert not pair.reasons("prompt")
 
 
-@pytest.mark.parametrize("kind", ["plain", "window", "batch of one"])
-def test_a_cache_that_was_read_is_not_written_in_place(backend, twins, kind):
+def evaluated(array):
+    mx.eval(array)
+    return array
+
+
+HOLDS = {
+    "itself": lambda keys: keys,
+    "a copy": lambda keys: tree_map(lambda x: x.__copy__(), keys),
+    "a lazy result": lambda keys: tree_map(lambda x: x + 0, keys),
+    "a view": lambda keys: tree_map(lambda x: evaluated(x.flatten()), keys),
+}
+
+
+@pytest.mark.parametrize("hold", HOLDS)
+@pytest.mark.parametrize("length", [1, 17])
+@pytest.mark.parametrize("kind", ["plain", "window", "quantized", "batch of one"])
+def test_a_buffer_that_someone_holds_is_not_written_in_place(backend, twins, kind, length, hold):
     pair = pair_on(twins, kind)
-    pair.prompts(12)
-    keys = pair.cache[0].keys.__copy__()
-    before = exact(keys)
-    pair.both(lambda cache: cache.trim(8))
-    assert pair.prompts(17) == 1
-    np.testing.assert_array_equal(exact(keys), before)
+    pair.prompts(17)
+    pair.decode(2)  # The first step also runs op by op, and assigns into the cache's own array.
+    before = tree_map(lambda x: exact(x + 0).ravel(), pair.cache[0].keys)
+    mx.synchronize()
+    held = HOLDS[hold](pair.cache[0].keys)
+    pair.both(lambda cache: cache.trim(12))
+    pair.decode(1, length)
+    assert not pair.reasons() and not pair.reasons("prompt")
+    np.testing.assert_equal(tree_map(lambda x: exact(x).ravel(), held), before)
+
+
+@pytest.mark.parametrize("kind", ["plain", "quantized"])
+def test_evaluating_a_cache_s_state_copies_nothing(backend, twins, kind, monkeypatch):
+    """mlx-lm does that between a prompt and its first step."""
+    pair = pair_on(twins, kind)
+    pair.prompts(33)
+    pair.decode(1)  # Compiling copies the cache, to check the program.
+    monkeypatch.delattr(positions, "copied")
+    for length in (17, 1, 1):
+        mx.eval(pair.cache[0].state)
+        mx.synchronize()
+        pair.decode(1, length)
 
 
 @pytest.mark.parametrize("kind", ["plain", "window", "quantized"])
