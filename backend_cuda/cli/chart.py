@@ -41,4 +41,5 @@ def draw(series: Series, title: str, path: Path, metadata: dict[str, str] | None
     axes.invert_yaxis()
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=len(series), frameon=False)
     figure.suptitle(title)
-    figure.savefig(path, dpi=110, **({"metadata": metadata} if metadata else {}))
+    options: dict[str, Any] = {"metadata": metadata} if metadata else {}  # Some formats refuse even an empty one.
+    figure.savefig(path, dpi=110, **options)

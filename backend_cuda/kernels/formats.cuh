@@ -99,6 +99,14 @@ template <int BITS_, int GROUP_, class Scale_> struct Affine {
       constexpr u32 POWERS = powers(H::MANTISSA);
       return pair_fma<H>(pair_add<H>(and_or(both, MASK, POWERS), POWERS | PAIR_SIGNS), scales, biases);
     }
+
+    // Weights i and i + 4 of a word of 4-bit codes. For an odd i, both stay four bits up.
+    DEVICE u32 apart(u32 word, u32 i) const {
+      const u32 both = word >> i / 2 * 8, half = i % 2 * 16, mask = twice(u16(MASK >> half));
+      if constexpr (same<H, bf16>) return pair_fma<H>(both & mask, duplicate(scales >> half), biases);
+      const u32 power = twice(u16(powers(H::MANTISSA) >> half));
+      return pair_fma<H>(pair_add<H>(and_or(both, mask, power), power | PAIR_SIGNS), scales, biases);
+    }
   };
 };
 
@@ -161,7 +169,17 @@ template <int BITS_, int GROUP_> struct Minifloat {
 
     // Weights 2t and 2t + 1 of a unit.
     DEVICE u32 pair(u64 unit, u32 t) const {
-      u32 codes = BITS == 4 ? line_up_byte<H>(__byte_perm(u32(unit), 0, 0x4440 + t)) : line_up<H>(spread_for_lane<BITS>(unit, t));
+      if (BITS == 4) return scaled(line_up_byte<H>(__byte_perm(u32(unit), 0, 0x4440 + t)));
+      return scaled(line_up<H>(spread_for_lane<BITS>(unit, t)));
+    }
+
+    // Weights i and i + 4 of a word of 4-bit codes.
+    DEVICE u32 apart(u32 word, u32 i) const {
+      if (same<H, bf16> && i % 2) return scaled(line_up<H, 4>(word >> 4 * (i - 1)));
+      return scaled(line_up<H>(word >> 4 * i));
+    }
+
+    DEVICE u32 scaled(u32 codes) const {
       if constexpr (same<H, f16>) codes = pair_multiply<H>(codes, pair_of_power<H>(H::BIAS - BIAS));
       return pair_multiply<H>(codes, scales);
     }

@@ -364,9 +364,6 @@ template <class H, int USED> DEVICE void wgmma_shared(float (&d)[USED][4], const
   WIDE(128, R64, "%64, %65", "%66", D4(0), D4(4), D4(8), D4(12));
 }
 
-// Hopper only: make ordinary writes to shared memory visible to `wgmma`.
-template <int = 0> DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-
 // Hopper only: a warpgroup gives up registers, or takes those that others gave up, until each thread has COUNT.
 template <int COUNT> DEVICE void setmaxnreg_decrease() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 template <int COUNT> DEVICE void setmaxnreg_increase() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }

@@ -47,7 +47,6 @@ class AttentionLaunch:
             **both,
             DK=self.dk,
             KEY_HEADS=self.key_heads,
-            QUERY_STAGES=tiling.query_stages,
             GROUP=self.heads // self.key_heads,
             ROWS=tiling.rows,
             KEYS=tiling.keys,
@@ -58,7 +57,6 @@ class AttentionLaunch:
             SINKS=self.sinks,
             MASKED=self.mask_dtype is not None,
             MASK=self.mask_dtype or self.dtype,
-            **dict(tiling.extra),
         )
         if self._max_splits == 1:
             return (attend,)
@@ -118,7 +116,7 @@ class AttentionLaunch:
 
     @cached_property
     def _tiling(self) -> tuning.Tiling:
-        return tuning.tiling(self._rows, self.batch * self.key_heads, self.dk, self.dv, self.window, self.gpu)
+        return tuning.tiling(self._rows, self.batch * self.key_heads, self.dk, self.dv, self.gpu)
 
     @cached_property
     def _tiles(self) -> int:

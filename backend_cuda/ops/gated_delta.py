@@ -100,7 +100,9 @@ def _launch_for(operands: Sequence[Any]) -> DeltaLaunch:
     q, _, v, g, _, _ = floats
     (_, tokens, key_heads, dk), (heads, dv) = q.shape, v.shape[2:]
     dtypes = tuple(each.dtype for each in floats)
-    return DeltaLaunch(dtypes, key_heads, heads, dk, dv, g.ndim == 4, tokens, device.target(), mask is not None)
+    gpu = device.target()
+    assert gpu
+    return DeltaLaunch(dtypes, key_heads, heads, dk, dv, g.ndim == 4, tokens, gpu, mask is not None)
 
 
 def _forward(*operands: Any) -> list[mx.array]:

@@ -9,6 +9,7 @@ from backend_cuda.runtime.launch import Kernel, ceil_div, kernel
 from backend_cuda.runtime.probe import Gpu
 from backend_cuda.tuning import delta as tuning
 
+_CHUNK = 16
 _SEQUENTIAL_ROWS, _SEQUENTIAL_THREADS = 16, 128
 _CHUNKED_ROWS, _CONSUMER_THREADS = 32, 128
 """The rows of a state that one block of each kernel takes, and the threads that hold them."""
@@ -37,14 +38,7 @@ class DeltaLaunch:
     @cached_property
     def kernels(self) -> tuple[Kernel, ...]:
         if self._is_chunked:
-            return (
-                self.kernel(
-                    "chunked_delta",
-                    SLOTS=self._slots,
-                    CHUNK=self._chunk,
-                    **{k: v * self.gpu.hopper for k, v in tuning.X.items()},
-                ),
-            )
+            return (self.kernel("chunked_delta", SLOTS=self._slots, CHUNK=_CHUNK, WGMMA=self.gpu.hopper),)
         return (self.kernel("gated_delta"),)
 
     def kernel(self, name: str, **parameters: int) -> Kernel:
@@ -92,11 +86,7 @@ class DeltaLaunch:
     @property
     def _chunk_bytes(self) -> int:
         """The size of ``Chunk`` in ``chunk.cuh``: rows of bf16 vectors, and 4 KB for the rest."""
-        return (6 if self.per_channel else 2) * self._chunk * 2 * self.dk + (4096 if self._chunk == 16 else 11264)
-
-    @property
-    def _chunk(self) -> int:
-        return 16 if self.per_channel else tuning.CHUNK[0]
+        return (6 if self.per_channel else 2) * _CHUNK * 2 * self.dk + 4096
 
     @property
     def _slots(self) -> int:

@@ -16,6 +16,7 @@ from backend_cuda.runtime.probe import Gpu
 from backend_cuda.tuning import gemm as tuning
 
 MAX_MATRICES = 4
+INTERLEAVED_BLOCK = 64
 _THREADS = 384  # A producer warpgroup and two consumers.
 _WINDOW_PITCH = 20  # The most bytes of a row's scales, or of its biases, in a Window.
 _BOOKKEEPING_BYTES = 3072  # Assignments and barriers.
@@ -38,8 +39,7 @@ class Tiling(NamedTuple):
     tokens: int
     weight_rows: int
     splits: int = 1
-    depth: int = tuning.STAGE_DEPTH
-    warpgroups: int = 2
+    depth: int = tuning.STAGE_DEPTHS[0]
 
     @property
     def token_step(self) -> int:
@@ -53,7 +53,7 @@ class Gemm:
     With ``experts``, each matrix is a stack, and a routing picks each row's. There are ``per_token`` rows for a token,
     and row r reads ``x[r // x_repeats]``, or if ``indexed`` the row of x that a last extra input names. An ``epilogue``
     joins two matrices' results into one. ``may_split`` allows split-K. Inputs are aligned to 16 bytes, unless they may
-    be ``views``.
+    be ``views``. The columns of x, and those of an epilogue's result, may be interleaved: see ``gemm/interleave.cuh``.
     """
 
     format: Format
@@ -67,6 +67,8 @@ class Gemm:
     may_split: bool = False
     views: bool = False
     indexed: bool = False
+    interleaved_x: bool = False
+    interleaved_out: bool = False
 
     def supports(self, gpu: Gpu) -> bool:
         if not gpu.hopper or self.format == DENSE or not self.format.may_round_to(self.dtype):
@@ -74,6 +76,10 @@ class Gemm:
         whole_pieces = self.k > 0 and self.k % 64 == 0 and self.k * self.format.bits % 128 == 0
         widths_fit = 0 < len(self.widths) <= MAX_MATRICES and min(self.widths) > 0
         return whole_pieces and widths_fit and self.experts <= tuning.MAX_ROUTED_MATRICES
+
+    @property
+    def can_interleave(self) -> bool:
+        return self.format.bits == 4
 
     def bind(self, max_tokens: int, gpu: Gpu) -> "BoundGemm":
         """Choose the tiles for up to ``max_tokens``. Nothing is compiled."""
@@ -123,7 +129,7 @@ class BoundGemm:
             [self._out_dtype],
             [*widths, gemm.out_width, per_token, self.max_rows, max_groups, gemm.x_repeats, x_count, self.splits],
             blocks=(min(self._column_tiles * self._max_groups * self.splits, self.gpu.processors),),
-            threads=128 * (self.tiling.warpgroups + 1),
+            threads=_THREADS,
             shared=self.shared_bytes,
             stream=stream,
         )[0]
@@ -161,24 +167,20 @@ class BoundGemm:
             EXTRA_ARGUMENTS="".join(f", {name}" for name in extra_names),
             ROUTED=gemm.experts > 0,
             INDEXED=gemm.indexed,
+            INTERLEAVED_X=gemm.interleaved_x,
+            INTERLEAVED_OUT=gemm.interleaved_out,
             WHOLE=all(width % 4 == 0 for width in gemm.widths),
             VIEWS=gemm.views,
             TOKENS=tiling.tokens,
             TOKEN_STEP=tiling.token_step,
-            WGMMA_TILES=tiling.weight_rows // (64 * tiling.warpgroups),
-            WARPGROUPS=tiling.warpgroups,
-            BATCH=1,
-            PENDING=1,
-            PREFETCH=0,
-            SKEW=0,
+            WGMMA_TILES=tiling.weight_rows // 128,
+            BATCH=2 if tiling.tokens <= tuning.MAX_NARROW_TOKENS else 1,
             DEPTH=tiling.depth,
             STAGES=self.stages,
             WINDOWS=tuning.SCALE_WINDOWS,
             ASSIGNMENTS=tuning.ASSIGNMENTS,
             BAND=tuning.BAND,
             SHARED=self.shared_bytes,
-            FENCE=False,
-            DRAIN=True,
         )
         lines = [
             '#include "generated/elements.cuh"' if gemm.epilogue else '#include "scalars.cuh"',
@@ -208,7 +210,7 @@ class BoundGemm:
         multiplying = tiling.weight_rows * tiling.depth / (64 * 16) * max(tokens / 2, tuning.DECODE_CYCLES)
         loading = self._stage_bytes / tuning.L2_BYTES_PER_CYCLE
         stages = ceil_div(gemm.k, tiling.depth * tiling.splits)
-        busiest = waves * (stages * max(multiplying, loading) + tuning.TILE_CYCLES)
+        busiest = waves * (stages * max(multiplying + tuning.STAGE_CYCLES, loading) + tuning.TILE_CYCLES)
 
         bytes_per_cycle = tuning.MEMORY_BYTES_PER_CYCLE * self.gpu.processors
         weight_bytes = matrices * sum(gemm.widths) * gemm.k * gemm.format.bits / 8
@@ -249,14 +251,19 @@ def _bind(gemm: Gemm, max_tokens: int, gpu: Gpu) -> BoundGemm:
     else:
         token_tiles = [tokens for tokens in tuning.TOKEN_TILES if tokens <= _token_tile(max_rows)]
     may_split = gemm.may_split and gemm.epilogue is None
-    max_splits = min(tuning.MAX_SPLITS, ceil_div(gemm.k, tuning.STAGE_DEPTH)) if may_split else 1
     candidates = [
-        BoundGemm(gemm, max_rows, Tiling(tokens, weight_rows, splits), gpu)
-        for splits in range(1, max_splits + 1)
+        BoundGemm(gemm, max_rows, Tiling(tokens, weight_rows, splits, depth), gpu)
         for tokens in reversed(token_tiles)
+        for depth in (tuning.STAGE_DEPTHS if _is_light(gemm, tokens) else tuning.STAGE_DEPTHS[:1])
+        for splits in range(1, 1 + min(tuning.MAX_SPLITS if may_split else 1, ceil_div(gemm.k, depth)))
         for weight_rows in (256, 128)
     ]
     return min(candidates, key=BoundGemm.cycles)
+
+
+def _is_light(gemm: Gemm, tokens: int) -> bool:
+    """Say whether several deep stages fit in shared memory."""
+    return tokens <= tuning.MAX_NARROW_TOKENS and gemm.format.bits <= 4
 
 
 def _token_tile(rows: float) -> int:

@@ -56,7 +56,10 @@ TOKEN_TILES = (16, 32, 64, 128)
 TOKEN_STEP = 32
 """A part-filled tile uses a narrower wgmma, in these steps. Each width is another copy of the main loop to compile."""
 
-STAGE_DEPTH = 128
+MAX_NARROW_TOKENS = 64
+"""Up to here a tile has the registers to decode two steps at once, and the shared memory for deep stages."""
+
+STAGE_DEPTHS = (128, 256)
 """The columns of K in a stage. With fewer, a row of 4-bit codes would be a single 32-byte sector."""
 
 MAX_STAGES = 8
@@ -82,6 +85,9 @@ MEMORY_BYTES_PER_CYCLE = 12.5
 
 L2_BYTES_PER_CYCLE = 32
 """What one multiprocessor can draw from L2."""
+
+STAGE_CYCLES = 200
+"""The tensor cores idle this long between two stages."""
 
 TILE_CYCLES = 1000
 """To start a tile and store its results."""

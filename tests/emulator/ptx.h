@@ -134,7 +134,6 @@ template <class H, int USED> void wgmma_shared(float (&d)[USED][4], const Words4
   wgmma<H, USED>(d, fragment, b, add);
 }
 
-inline void fence_proxy_async() {}
 template <int> void setmaxnreg_decrease() {}
 template <int> void setmaxnreg_increase() {}
 

@@ -29,6 +29,10 @@ def describe(name, dtype, k, widths, **options):
     return Gemm(Format(mode, group, bits, dtype if mode == "affine" else mx.uint8), dtype, k, widths, **options)
 
 
+def interleaved(rows):
+    return rows.reshape(-1, 4, 2, 2, 4).transpose(0, 2, 4, 1, 3).reshape(rows.shape)
+
+
 def check(gpu, name, gemm, tokens, max_tokens, tiling=None, routes=None):
     """Rows past the count hold NaN, and routes past it are out of range."""
     assert gemm.supports(gpu)
@@ -44,7 +48,8 @@ def check(gpu, name, gemm, tokens, max_tokens, tiling=None, routes=None):
     padded = np.concatenate([routes, np.full(bound.max_rows - rows, -7)]).astype(np.int32)
     tables = bound.routing(mx.array(padded), integers) if gemm.experts else ()
     packed = [array for matrix in matrices for array in matrix.packed]
-    out = bound(rounded(values, gemm.dtype), packed, integers, tables, [mx.array(bias)] if gemm.epilogue else [])
+    stored = interleaved(values) if gemm.interleaved_x else values
+    out = bound(rounded(stored, gemm.dtype), packed, integers, tables, [mx.array(bias)] if gemm.epilogue else [])
 
     x, routes = values.repeat(gemm.x_repeats, 0)[:rows], np.minimum(routes, stack - 1)
     products = [np.empty((rows, width)) for width in gemm.widths]
@@ -55,6 +60,8 @@ def check(gpu, name, gemm, tokens, max_tokens, tiling=None, routes=None):
     if gemm.epilogue:
         first, second = products
         expected = first / (1 + np.exp(-first)) * (second + bias[routes, : gemm.out_width])
+    if gemm.interleaved_out:
+        expected = interleaved(expected)
     if bound.splits > 1:
         assert out.shape == (bound.splits, bound.max_rows, gemm.out_width)
         out = rounded(exact(out)[:, :rows].sum(0), mx.float32)
@@ -75,6 +82,25 @@ def test_experts_with_an_epilogue(hopper):
     gemm = describe("mxfp4", mx.bfloat16, 576, (132, 132), experts=5, per_token=2, x_repeats=2)
     routes = np.random.default_rng(0).permutation(np.repeat([0, 2, 3, 9], [135, 1, 100, 4]))
     check(hopper, "mxfp4", replace(gemm, epilogue=SWIGLU_WITH_BIAS), 120, 128, Tiling(128, 256), routes)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "tiling"),
+    [
+        ("4bit-g64", mx.bfloat16, Tiling(16, 256, depth=256)),
+        ("mxfp4", mx.bfloat16, Tiling(32, 128)),
+        ("4bit-g32", mx.float16, Tiling(16, 128, depth=256)),
+        *(
+            pytest.param(name, dtype, tiling, marks=pytest.mark.gpu)
+            for name, dtype in (("4bit-g128", mx.bfloat16), ("nvfp4", mx.float16), ("nvfp4", mx.bfloat16))
+            for tiling in (Tiling(64, 256, depth=256), Tiling(128, 256), Tiling(128, 128))
+        ),
+    ],
+)
+def test_interleaved_columns(hopper, name, dtype, tiling):
+    k = 640 if name == "4bit-g128" else 576
+    gemm = describe(name, dtype, k, (192, 192), experts=3, interleaved_x=True, interleaved_out=True)
+    check(hopper, name, replace(gemm, epilogue=SWIGLU_WITH_BIAS), 40, 64, tiling)
 
 
 @pytest.mark.parametrize(("tokens", "experts"), [(0, 3), (3, 70), (700, 70), (1100, 2)])

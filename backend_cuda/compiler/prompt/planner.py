@@ -16,7 +16,7 @@ from backend_cuda.compiler.prompt import eager, fusions, row_kernel, sizes, stor
 from backend_cuda.compiler.prompt.eager import Eager
 from backend_cuda.compiler.prompt.launches import INTEGERS, GemmLaunch, KernelOp, Launch, RoutingLaunch
 from backend_cuda.compiler.prompt.products import Products, find_products, packed_weights
-from backend_cuda.compiler.prompt.row_kernel import Operand, RowKernel
+from backend_cuda.compiler.prompt.row_kernel import Operand, Order, RowKernel
 from backend_cuda.compiler.prompt.thin import Thin, find_thin
 from backend_cuda.ops.gemm import Gemm
 from backend_cuda.runtime.probe import Gpu
@@ -61,6 +61,10 @@ class Plan:
         self._gpu, self._first_argument = gpu, first_argument
         self._slots = count(INTEGERS + 1)
         self._stored: dict[Node, _Stored] = {}
+        self._interleaved: dict[Node, int] = {}
+        """The slots of copies that only the GEMM reads."""
+        self._orders: dict[Node, tuple[Order, ...]] = {}
+        """How to store the nodes that have such a copy."""
         self._arrays: dict[Node, int] = {}
         self._written: dict[Node, int] = {}
         """For each ``kv_append``, an output of the launch that makes it."""
@@ -83,7 +87,10 @@ class Plan:
         logits = {node: found for node in results if (found := fusions.find_logits(node, self._readers))}
         in_logits = {node for found in logits.values() for node in found.nodes if node.op != Op.BROADCAST}
         nodes = [node for node in nodes if node not in in_logits]
-        products = find_products(nodes, self._readers, self._gpu) if self._gpu else []
+        products = find_products(nodes, {*states, *results}, self._readers, self._gpu) if self._gpu else []
+        for each in products:
+            if each.gemm.interleaved_x:
+                self._orders[each.x] = (Order.INTERLEAVED,) if each.is_sole_reader else tuple(Order)
         products_of = {member: each for each in products for member in each.members}
         thin = find_thin(nodes, self._gpu) if self._gpu else []
         thin_of = {member: each for each in thin for member in each.members}
@@ -122,20 +129,29 @@ class Plan:
         self.launches.append(Launch(op, tuple(inputs), tuple(slots), **flags))
         return slots
 
-    def _keep(self, node: Node, slot: int) -> None:
-        self._stored[node] = _Stored(slot, prod(sizes.row_shape(node)))
+    def _keep(self, node: Node, slot: int, order: Order = Order.PLAIN) -> None:
+        if order == Order.INTERLEAVED:
+            self._interleaved[node] = slot
+        else:
+            self._stored[node] = _Stored(slot, prod(sizes.row_shape(node)))
 
     # Tuned kernels
 
     def _launch_products(self, products: Products) -> None:
-        if (products.combined or products.members[0]) in self._stored:
+        if (made := products.combined or products.members[0]) in self._stored or made in self._interleaved:
             return
-        x, *routes = self._plain([products.x, products.routes] if products.routes else [products.x])
+        indices = [products.routes] if products.routes else []
+        if products.gemm.interleaved_x:
+            routes = self._plain(indices)
+            self._launch_rows([] if products.x in self._interleaved else [products.x])
+            x = self._interleaved[products.x]
+        else:
+            x, *routes = self._plain([products.x, *indices])
         weights = [node for member in products.members for node in packed_weights(member)]
         inputs = [x, *self._plain([*weights, *products.extras]), *(self._table(each, products.gemm) for each in routes)]
         [slot] = self._add(GemmLaunch(products.gemm, len(weights)), inputs, 1)
         if products.combined:
-            return self._keep(products.combined, slot)
+            return self._keep(made, slot, Order.INTERLEAVED if products.gemm.interleaved_out else Order.PLAIN)
         column, pitch = 0, sum(products.gemm.widths)
         split_by = products.gemm if products.gemm.may_split else None
         for member in products.members:
@@ -165,7 +181,8 @@ class Plan:
             sinks = self._plain(node.inputs[-1:]) if attention.sinks else []
             after = dict.fromkeys((self._written[k], self._written[v]))
             inputs = [queries, self._input(k), self._input(v), *sinks, *after]
-            self._keep(node, *self._add(attention, inputs, 1, uses_kv=True, ends_layer=True))
+            [slot] = self._add(attention, inputs, 1, uses_kv=True, ends_layer=True)
+            self._keep(node, slot)
         elif gpu and node.op == Op.DELTA_SCAN and (scan := fusions.find_delta_scan(node, gpu)):
             slots = self._add(scan, self._plain(node.inputs), 2, ends_layer=True)
             for result, index in self._results_of(node):
@@ -227,15 +244,19 @@ class Plan:
         for node in nodes:
             if stored := self._stored.get(node):
                 operands[node] = Operand(slots.setdefault(stored.slot, len(slots)), *stored[1:])
-        signature = _signature(nodes, targets, operands)
+        stored_nodes = [node for node in targets if node.op != Op.KV_APPEND]
+        orders = {node: self._orders.get(node, (Order.PLAIN,)) for node in stored_nodes}
+        appends = [node for node in targets if node.op == Op.KV_APPEND]
+        signature = _signature(nodes, targets, operands), *orders.values()
         if signature not in self._generated:
-            source = row_kernel.Source(targets, operands, storing.worth_sharing(computed))
+            source = row_kernel.Source(orders, appends, operands, storing.worth_sharing(computed))
             self._generated[signature] = row_kernel.generate(source, self._gpu)
         kernel = self._generated[signature]
-        appends = [node for node in targets if node.op == Op.KV_APPEND]
         outputs = self._add(kernel, [*slots, *map(self._input, appends)], len(kernel.outputs), uses_kv=bool(appends))
-        for node, slot in zip((node for node in targets if node not in appends), outputs, strict=False):
-            self._keep(node, slot)
+        remaining = iter(outputs)
+        for node, own in orders.items():
+            for order in own:
+                self._keep(node, next(remaining), order)
         self._written |= dict.fromkeys(appends, outputs[-1])
 
     def _write(self, append: Node) -> None:

@@ -1,22 +1,19 @@
 """Rules that join a prompt's quantized products into launches of the GEMM."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
 
 import mlx.core as mx
 
-from backend_cuda.compiler.ir.analysis import ancestors
+from backend_cuda.compiler.ir.analysis import LAYOUT, ancestors
 from backend_cuda.compiler.ir.graph import Node, Op
 from backend_cuda.compiler.prompt import epilogue, sizes
 from backend_cuda.compiler.prompt.fusions import ELEMENTWISE, Readers, fits_a_row_kernel
-from backend_cuda.ops.gemm import Gemm
+from backend_cuda.ops.gemm import INTERLEAVED_BLOCK, MAX_MATRICES, Gemm
 from backend_cuda.runtime.probe import Gpu
-
-MAX_MATRICES = 4
-"""That one launch of the GEMM takes."""
 
 
 @dataclass
@@ -31,9 +28,11 @@ class Products:
     """The node that the epilogue makes of two members, which are then not stored."""
     extras: Sequence[Node] = ()
     """The weights that the epilogue reads."""
+    is_sole_reader: bool = False
+    """Whether x is read only interleaved, so that it need not be stored in its own order too."""
 
 
-def find_products(nodes: Sequence[Node], readers: Readers, gpu: Gpu) -> list[Products]:
+def find_products(nodes: Sequence[Node], outputs: Container[Node], readers: Readers, gpu: Gpu) -> list[Products]:
     """Return the launches for all the quantized products that the GEMM takes."""
     siblings = defaultdict[Any, list[Products]](list)
     for node in nodes:
@@ -44,6 +43,7 @@ def find_products(nodes: Sequence[Node], readers: Readers, gpu: Gpu) -> list[Pro
     for singles in siblings.values():
         pairs, singles = _gated_pairs(singles, readers)
         found += [*pairs, *_side_by_side(singles, readers)]
+    _interleave(found, outputs, readers)
     return found
 
 
@@ -156,3 +156,30 @@ def _only_row_kernels_read(node: Node, readers: Readers) -> bool:
         if reader.op != Op.KV_APPEND and not fits_a_row_kernel(reader):
             return False
     return True
+
+
+def _interleave(found: Sequence[Products], outputs: Container[Node], readers: Readers) -> None:
+    """Have x written in the order that decodes fastest, wherever that takes no further launch."""
+    makers = {each.combined: each for each in found if each.combined}
+    takers = defaultdict[Node, list[Products]](list)
+    for each in found:
+        if each.gemm.can_interleave:
+            takers[each.x].append(each)
+    for x, own in takers.items():
+        if x.shape[-1] % INTERLEAVED_BLOCK or sizes.token_axis_of(x) == len(x.shape) - 1 or not fits_a_row_kernel(x):
+            continue
+        members = {member for each in own for member in each.members}
+        is_sole_reader = _only_read_by(x, members, outputs, readers)
+        if maker := makers.get(x):
+            if not is_sole_reader:
+                continue
+            maker.gemm = replace(maker.gemm, interleaved_out=True)
+        for each in own:
+            each.gemm, each.is_sole_reader = replace(each.gemm, interleaved_x=True), is_sole_reader
+
+
+def _only_read_by(node: Node, members: Container[Node], outputs: Container[Node], readers: Readers) -> bool:
+    others = [reader for reader in readers[node] if reader not in members]
+    return node not in outputs and all(
+        reader.op in LAYOUT and _only_read_by(reader, members, outputs, readers) for reader in others
+    )

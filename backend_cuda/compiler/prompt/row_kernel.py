@@ -6,6 +6,7 @@ of tokens, and one source serves every length. Results that have no token axis g
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from functools import lru_cache
 from math import gcd, prod
 from typing import NamedTuple
@@ -18,7 +19,7 @@ from backend_cuda.compiler.codegen.tiles import read, width_for
 from backend_cuda.compiler.codegen.values import Values
 from backend_cuda.compiler.frontend import token_axis
 from backend_cuda.compiler.ir.analysis import reduced_length, size
-from backend_cuda.compiler.ir.graph import Node, Op, Unsupported
+from backend_cuda.compiler.ir.graph import Node, Unsupported
 from backend_cuda.compiler.prompt import sizes
 from backend_cuda.ops.gemm import Gemm
 from backend_cuda.runtime.launch import C_TYPES, Kernel, ceil_div
@@ -44,10 +45,18 @@ class Operand(NamedTuple):
     """The GEMM that made it, if that may have left partial sums."""
 
 
-class Source(NamedTuple):
-    """What a row kernel computes. ``targets`` are stored in order, or for a ``kv_append``, written into its buffer."""
+class Order(Enum):
+    """Of a stored row's columns. ``gemm/interleave.cuh`` describes the second."""
 
-    targets: Sequence[Node]
+    PLAIN = auto()
+    INTERLEAVED = auto()
+
+
+class Source(NamedTuple):
+    """What a row kernel computes. It has an output for each order of each ``stored`` node."""
+
+    stored: Mapping[Node, Sequence[Order]]
+    appends: Sequence[Node]
     operands: Mapping[Node, Operand]
     shared: Collection[Node]
     """Values that several stages read, and so are kept in shared memory."""
@@ -88,11 +97,15 @@ class RowKernel:
 def generate(source: Source, gpu: Gpu) -> RowKernel:
     body = Body()
     values = _RowValues(body, source)
-    stored = [node for node in source.targets if node.op != Op.KV_APPEND]
-    appends = [node for node in source.targets if node.op == Op.KV_APPEND]
-    is_fixed = any(not sizes.varying_axes(node) for node in stored)
-    for number, node in enumerate(stored):
-        (_store_fixed if is_fixed else _store_rows)(values, node, f"out{number}")
+    stored, appends = list[Node](), source.appends
+    is_fixed = any(not sizes.varying_axes(node) for node in source.stored)
+    for node, orders in source.stored.items():
+        pointers = {order: f"out{len(stored) + i}" for i, order in enumerate(orders)}
+        stored += [node] * len(orders)
+        if is_fixed:
+            _store_fixed(values, node, pointers[Order.PLAIN])
+        else:
+            _store_rows(values, node, pointers)
     for number, node in enumerate(appends):
         _append(values, node, number)
     if body.shared_bytes > gpu.shared_bytes // 2 and source.shared:
@@ -129,6 +142,7 @@ def _text(
         scalars.append(f"int capacity{i}")
     pointers += [f"{C_TYPES[dtype]}* __restrict__ out{i}" for i, dtype in enumerate(outputs)]
     lines = [
+        '#include "gemm/interleave.cuh"',
         '#include "generated/partials.cuh"',
         '#include "generated/sort.cuh"',
         f'extern "C" __global__ void __launch_bounds__(THREADS) KERNEL({", ".join(pointers + scalars)}) {{',
@@ -146,25 +160,30 @@ _TOKEN = variable("block", token_axis.TOKENS, uniform=True)
 _TOKENS = variable("tokens", token_axis.TOKENS + 1, uniform=True)
 
 
-def _each_run(values: Values, node: Node, store: Callable[[Index, Coords, list[str]], None]) -> None:
+def _each_run(values: Values, node: Node, store: Callable[[Index, Coords, list[str]], None], width: int = 0) -> None:
     """Compute the token's part of a node. ``store`` gets a row, the coordinates in it, and neighbouring values."""
     body, axis = values.body, sizes.token_axis_of(node)
     assert axis is not None
     rows, shape = sizes.rows_per_token(node), sizes.row_shape(node)
-    width = width_for(rows * prod(shape), shape[-1]) if shape else 1
+    width = width or (width_for(rows * prod(shape), shape[-1]) if shape else 1)
     with body.stage(), body.loop((rows, *shape), width) as run:
         row = _TOKEN * rows + run[0][0]
         texts = [values.at(node, (*within[:axis], row, *within[axis:])) for _, *within in run]
         store(row, run[0][1:], texts)
 
 
-def _store_rows(values: Values, node: Node, pointer: str) -> None:
-    shape = sizes.row_shape(node)
+def _store_rows(values: Values, node: Node, pointers: Mapping[Order, str]) -> None:
+    body, shape, c_type = values.body, sizes.row_shape(node), C_TYPES[node.dtype]
 
     def store(row: Index, coords: Coords, texts: list[str]) -> None:
-        values.body.store(f"{pointer} + u64({row}) * {prod(shape)}", C_TYPES[node.dtype], flatten(coords, shape), texts)
+        for order, pointer in pointers.items():
+            start, column = f"{pointer} + u64({row}) * {prod(shape)}", flatten(coords, shape)
+            if order == Order.INTERLEAVED:
+                body.emit(f"store_interleaved<{c_type}>({start}, {column}, {{{{{', '.join(texts)}}}}});")
+            else:
+                body.store(start, c_type, column, texts)
 
-    _each_run(values, node, store)
+    _each_run(values, node, store, MAX_WIDTH if Order.INTERLEAVED in pointers else 0)
 
 
 def _append(values: Values, node: Node, number: int) -> None:

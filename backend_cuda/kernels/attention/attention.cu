@@ -1,8 +1,8 @@
 // Attention over a prompt, with the online softmax. work.cuh says how it is divided.
 //
-// Parameters: H, a half-precision type; DK and DV, the heads' widths; KEY_HEADS, and the GROUP of heads for each; ROWS and KEYS,
-// the size of a tile of scores; CAUSAL; WINDOWED; SINKS; MASKED, and the MASK's type; the macro HOPPER and its STAGES and QUERY_STAGES; those of
-// lengths.cuh.
+// Parameters: H, a half-precision type; DK and DV, the heads' widths; KEY_HEADS, and the GROUP of heads for each; ROWS
+// and KEYS, the size of a tile of scores; CAUSAL; WINDOWED; SINKS; MASKED, and the MASK's type; the macro HOPPER and its
+// STAGES; those of lengths.cuh.
 // q and out are [batch, max_queries, head, width], and k and v [batch, key head, capacity, width]. If `max_splits`
 // exceeds 1, out takes partial results for merge_splits.cu. The unnamed inputs only order this launch after others.
 #include "attention/softmax.cuh"

@@ -6,7 +6,7 @@
 #include "attention/softmax.cuh"
 
 constexpr int WARPGROUP = 128, CONSUMERS = ROWS / 64, THREADS = (CONSUMERS + 1) * WARPGROUP;
-constexpr int PRODUCER_REGISTERS = CONSUMERS == 2 ? 40 : 32, CONSUMER_REGISTERS = CONSUMERS == 2 ? 232 : 160;
+constexpr int PRODUCER_REGISTERS = 40, CONSUMER_REGISTERS = 232;
 constexpr int FIRST_TURN = 1;  // A named barrier for each consumer.
 
 struct Barriers {
@@ -14,10 +14,10 @@ struct Barriers {
 };
 
 struct Shared {
-  Queries queries[QUERY_STAGES];
+  Queries queries[1];
   Keys keys[STAGES];
   Values values[STAGES];
-  Barriers query_barriers[QUERY_STAGES], key_barriers[STAGES], value_barriers[STAGES];
+  Barriers query_barriers[1], key_barriers[STAGES], value_barriers[STAGES];
 };
 
 // One thread's position in a ring of matrices.
@@ -64,7 +64,7 @@ template <class Matrix, int SIZE> struct Ring {
 };
 
 struct Pipeline {
-  Ring<Queries, QUERY_STAGES> queries;
+  Ring<Queries, 1> queries;
   Ring<Keys, STAGES> keys;
   Ring<Values, STAGES> values;
 };
@@ -134,16 +134,15 @@ DEVICE void consume(const Work& work, Pipeline& pipeline, int consumer) {
   _Pragma("unroll 1") for (int step = 1; step < work.steps; ++step) {
     wait_for_turn(consumer);
     start_scores();
-    if (EARLY) softmax.rescale(outputs);
+    softmax.rescale(outputs);
     start_outputs();
     pass_turn(consumer);
     wgmma_wait<1>();
     weigh_scores(step);
     finish_outputs();
     softmax.round(weights, scores);
-    if (!EARLY) softmax.rescale(outputs);
   }
-  if (EARLY) softmax.rescale(outputs);
+  softmax.rescale(outputs);
   start_outputs();
   finish_outputs();
   softmax.store(outputs);

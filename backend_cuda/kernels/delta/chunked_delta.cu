@@ -61,9 +61,7 @@ DEVICE void advance(StateRow& state, Chunk& chunk, ByToken& y) {
   float weighted[4 * GROUPS][4];  // Updates and outputs by the weights' hi terms, then by their lo terms.
   const auto weighted_sum = [&](int j, int i) { return add_terms(weighted[j], i) + add_terms(weighted[2 * GROUPS + j], i); };
   stack_terms(terms, residuals);
-  begin_products<WGMMA2>();
-  multiply<WGMMA2>(weighted, terms, chunk.weights, 0, false);
-  end_products<WGMMA2>(weighted);
+  multiply<false>(weighted, terms, chunk.weights, 0, false);  // Too small to repay wgmma's latency.
 
   ByToken updates;
   UNROLL for (int j = 0; j < GROUPS; ++j) {
@@ -108,7 +106,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     bool try_quotients = inputs.has_aligned_vectors();
     _Pragma("unroll 1") for (int chunk = slot; chunk < chunks; chunk += SLOTS) {
       if (chunk >= SLOTS) named_barrier_sync(EMPTY + slot, AT_BARRIER);
-      if (ABLATE != 2 || chunk < SLOTS) prepare(slots[slot], inputs.from(chunk * CHUNK), try_quotients);
+      prepare(slots[slot], inputs.from(chunk * CHUNK), try_quotients);
       named_barrier_arrive(FULL + slot, AT_BARRIER);
     }
     return;
@@ -128,11 +126,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     const int slot = u32(chunk) % SLOTS;
     ByToken outputs;
     named_barrier_sync(FULL + slot, AT_BARRIER);
-    if (ABLATE != 3 || chunk == 0) advance(own, slots[slot], outputs);
+    advance(own, slots[slot], outputs);
     if (chunk + SLOTS < chunks) named_barrier_arrive(EMPTY + slot, AT_BARRIER);
     UNROLL for (int j = 0; j < GROUPS; ++j) {
       UNROLL for (int i = 0; i < 2; ++i) {
-        if (chunk * CHUNK + column + 8 * j + i < tokens && (ABLATE != 1 || outputs[j][i] == 1.2345f)) y[(8 * j + i) * pitch] = outputs[j][i];
+        if (chunk * CHUNK + column + 8 * j + i < tokens) y[(8 * j + i) * pitch] = outputs[j][i];
       }
     }
     y += CHUNK * pitch;

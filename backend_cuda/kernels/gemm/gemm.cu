@@ -9,15 +9,16 @@
 //   GATED, EXTRA_*           whether a function `epilogue` joins two matrices' sums; its own inputs
 //   ROUTED                   whether route.cu has grouped the rows by expert
 //   INDEXED                  whether `x_indices`, among EXTRA_PARAMETERS, names each row's row of x
+//   INTERLEAVED_X, _OUT      whether the columns of x, and of out, are in the order of interleave.cuh
 //   WHOLE, VIEWS             whether every width is a multiple of 4; whether inputs may be unaligned
 //   TOKENS, TOKEN_STEP       the most rows of x in a tile, and the step by which wgmma narrows for fewer
 //   WGMMA_TILES              a consumer warpgroup's tiles of 64 rows of weights
-//   DEPTH, STAGES, WINDOWS, ASSIGNMENTS, SHARED, BAND    see gemm_shared.cuh and tuning/gemm.py
+//   DEPTH, BATCH, STAGES, WINDOWS, ASSIGNMENTS, SHARED, BAND    see gemm_shared.cuh and tuning/gemm.py
 #include "gemm/gemm_consumer.cuh"
 #include "gemm/gemm_producer.cuh"
 
 constexpr const u32* x_indices = nullptr;  // A parameter of this name hides it.
-constexpr int PRODUCER_REGISTERS = WARPGROUPS == 2 ? 56 : 64, CONSUMER_REGISTERS = WARPGROUPS == 2 ? 224 : 104;
+constexpr int PRODUCER_REGISTERS = 56, CONSUMER_REGISTERS = 224;
 
 // If ROUTED, `table` is route.cu's. Otherwise there are `per_token` rows for each of table[0] tokens, or
 // `max_rows` if `per_token` is 0.

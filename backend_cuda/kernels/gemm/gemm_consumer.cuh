@@ -1,7 +1,7 @@
 // gemm.cu's consumer warpgroups: they decode weights into registers, multiply them with x, and store the results.
 //
-// The weights are wgmma's A operand and the tokens its N, so few tokens cost little. A step is 32 of K, and each is
-// decoded while the tensor cores work on the one before.
+// The weights are wgmma's A operand and the tokens its N, so few tokens cost little. A step is 32 of K. Each BATCH of
+// steps is decoded while the tensor cores work on the one before.
 #include "gemm/gemm_shared.cuh"
 
 using Decoder = Format::Rounded<H>;
@@ -15,46 +15,79 @@ DEVICE u32 kept(u32 value) { return __shfl_xor_sync(ALL_LANES, value, 0); }
 
 DEVICE u32 own_quad() { return (threadIdx.x - PRODUCERS) / 4; }
 
-using Decoders = Decoder[THREAD_ROWS][math::max(32 / Format::GROUP, 1)];
-
-// One thread's weights for a step, on their way from shared memory to wgmma.
-struct StepWeights {
-  static constexpr u32 GROUPS = math::max(32 / Format::GROUP, 1);
+// One thread's weights for a stage, on their way from shared memory to wgmma.
+struct StageWeights {
+  static constexpr u32 STEPS = DEPTH / 32;
+  static constexpr u32 GROUPS = INTERLEAVED_X ? 1 : math::max(32 / Format::GROUP, 1);  // In a lane's part of a step.
   static constexpr u32 LOAD_WORDS = Format::BITS % 4 == 0 ? 4 : Format::BITS % 2 == 0 ? 2 : 1;
 
-  u32 words[THREAD_ROWS][Format::BITS];
-  Scale scales[THREAD_ROWS][GROUPS][SCALE_PLANES];
+  const Stage& stage;
+  const Window& window;
+  const u32 quad, lane_in_quad;
+  const u32 first_group;  // The stage's first in the window.
+  const u32 first_row;    // The thread's first in the stack.
+  u32 words[STEPS][THREAD_ROWS][Format::BITS];
+  Scale scales[STEPS][THREAD_ROWS][GROUPS][SCALE_PLANES];
+  Decoder decoders[THREAD_ROWS][GROUPS];
 
-  static DEVICE bool starts_group(u32 step) { return 32 * step % Format::GROUP == 0; }
+  DEVICE StageWeights(const Stage& stage, const Window& window, u32 quad, u32 lane_in_quad, u32 first_group, u32 first_row)
+      : stage(stage), window(window), quad(quad), lane_in_quad(lane_in_quad), first_group(first_group), first_row(first_row) {}
 
-  // `first_group` is the stage's first in the window, and `first_row` the thread's first in the stack.
-  DEVICE void load(const Stage& stage, const Window& window, u32 quad, u32 first_group, u32 first_row, u32 step) {
-    UNROLL for (u32 r = 0; r < THREAD_ROWS; ++r) {
-      UNROLL for (u32 i = 0; i < Format::BITS; i += LOAD_WORDS) {
-        const u32 word = step * Format::BITS + i;
-        const Words4& piece = stage.codes[r][quad][swizzled_piece(word / 4, quad)];
-        const auto loaded = *reinterpret_cast<const Vector<u32, LOAD_WORDS>*>(&piece.at[word % 4]);
-        UNROLL for (u32 j = 0; j < LOAD_WORDS; ++j) words[r][i + j] = loaded.at[j];
-      }
-      if (!starts_group(step)) continue;
-      UNROLL for (u32 plane = 0; plane < SCALE_PLANES; ++plane) {
-        const u8* bytes = window.bytes[plane][r][quad] + window_offset(first_row + r % THREAD_COLUMNS);
-        const Scale* row = reinterpret_cast<const Scale*>(bytes) + first_group;
-        UNROLL for (u32 i = 0; i < GROUPS; ++i) scales[r][i][plane] = row[32 * step / Format::GROUP + i];
+  DEVICE void load_batch(u32 first_step) {
+    UNROLL for (u32 step = first_step; step < math::min(first_step + BATCH, STEPS); ++step) {
+      UNROLL for (u32 r = 0; r < THREAD_ROWS; ++r) {
+        load_codes(step, r);
+        if (starts_group(step)) load_scales(step, r);
       }
     }
   }
 
   // Make the A operands of the step's two halves.
-  DEVICE void decode(u32 step, u32 lane_in_quad, Decoders& decoders, u32 (&a)[2][WGMMA_TILES][4]) {
+  DEVICE void decode(u32 step, u32 (&a)[2][WGMMA_TILES][4]) {
     UNROLL for (u32 r = 0; r < THREAD_ROWS; ++r) {
       UNROLL for (u32 i = 0; i < GROUPS; ++i) {
-        if (starts_group(step)) decoders[r][i] = Decoder(scales[r][i][0], scales[r][i][SCALE_PLANES - 1]);
+        if (starts_group(step)) decoders[r][i] = Decoder(scales[step][r][i][0], scales[step][r][i][SCALE_PLANES - 1]);
       }
       UNROLL for (u32 unit = 0; unit < 4; ++unit) {
-        const u64 codes = read_unit<Format::BITS>(words[r], unit);
-        a[unit / 2][r / 2][unit % 2 * 2 + r % 2] = decoders[r][unit * GROUPS / 4].pair(codes, lane_in_quad);
+        const Decoder& decoder = decoders[r][unit * GROUPS / 4];
+        u32& pair = a[unit / 2][r / 2][unit % 2 * 2 + r % 2];
+        if constexpr (INTERLEAVED_X) {
+          pair = decoder.apart(words[step][r][0], unit);
+        } else {
+          pair = decoder.pair(read_unit<Format::BITS>(words[step][r], unit), lane_in_quad);
+        }
       }
+    }
+  }
+
+ private:
+  static DEVICE bool starts_group(u32 step) { return 32 * step % math::max(Format::GROUP, INTERLEAVED_X ? 64 : 32) == 0; }
+
+  template <u32 COUNT> DEVICE Vector<u32, COUNT> load_words(u32 r, u32 word) const {
+    const Words4& piece = stage.codes[r][quad][swizzled_piece(word / 4, quad)];
+    return *reinterpret_cast<const Vector<u32, COUNT>*>(&piece.at[word % 4]);
+  }
+
+  // With x interleaved, a lane has a word of its own for each of two steps. Otherwise it needs a part of every word.
+  DEVICE void load_codes(u32 step, u32 r) {
+    if constexpr (INTERLEAVED_X) {
+      if (step % 2) return;
+      const auto loaded = load_words<2>(r, 4 * step + 2 * lane_in_quad);
+      UNROLL for (u32 i = 0; i < 2; ++i) words[step + i][r][0] = loaded.at[i];
+    } else {
+      UNROLL for (u32 i = 0; i < Format::BITS; i += LOAD_WORDS) {
+        const auto loaded = load_words<LOAD_WORDS>(r, step * Format::BITS + i);
+        UNROLL for (u32 j = 0; j < LOAD_WORDS; ++j) words[step][r][i + j] = loaded.at[j];
+      }
+    }
+  }
+
+  DEVICE void load_scales(u32 step, u32 r) {
+    const u32 lane_group = INTERLEAVED_X && Format::GROUP < 64 ? 16 * lane_in_quad / Format::GROUP : 0;
+    UNROLL for (u32 plane = 0; plane < SCALE_PLANES; ++plane) {
+      const u8* bytes = window.bytes[plane][r][quad] + window_offset(first_row + weight_row_of(r % THREAD_COLUMNS));
+      const Scale* row = reinterpret_cast<const Scale*>(bytes) + first_group + lane_group;
+      UNROLL for (u32 i = 0; i < GROUPS; ++i) scales[step][r][i][plane] = row[32 * step / Format::GROUP + i];
     }
   }
 };
@@ -63,18 +96,15 @@ struct Consumer {
   Shared& shared;
   Cursors at;
   const u32 quad = kept(own_quad()), lane_in_quad = kept(threadIdx.x % 4);
-  int lead = 0;
 
   DEVICE explicit Consumer(Shared& shared) : shared(shared) {}
 
   // `finish(first, second, column, expert)` turns sums into a result.
   template <class Finish> DEVICE void run(OUT* out, u32 out_width, Finish finish) {
-    if (SKEW) { if (uniform(threadIdx.x / 128) == 2) named_barrier_sync(1, 256); else lead = SKEW; }
     _Pragma("unroll 1") for (;; at.assignment.advance()) {
       at.assignment.wait_until_full(shared.assignment_ring);
       const Assignment& assignment = shared.assignments[at.assignment.slot];
       const u32 tokens = uniform(assignment.tile.tokens);
-      if (SKEW && !tokens && lead > 0) named_barrier_arrive(1, 256);
       if (!tokens) return;
       run_narrowest<TOKENS>(assignment, tokens, out, out_width, finish);
       shared.assignment_ring.release(at.assignment.slot);
@@ -95,54 +125,45 @@ struct Consumer {
 
   template <u32 WIDTH> DEVICE void multiply(const OutputTile& tile, Accumulators<WIDTH>& sums) {
     const u32 first_stage = uniform(tile.first_stage), end_stage = uniform(tile.end_stage);
-    const u32 first_row = tile.weight_row + own_quad() * THREAD_COLUMNS;
-    u32 previous_slot = 0;
+    const u32 first_row = tile.weight_row + weight_row_of(own_quad() * THREAD_COLUMNS);
     _Pragma("unroll 1") for (u32 k_stage = first_stage; k_stage < end_stage; ++k_stage) {
-      at.stage.wait_until_full(shared.stage_ring);
-      if (FENCE) fence_proxy_async();
+      at.stage.wait_until_full(shared.stage_ring);  // The copies have landed by then, so wgmma needs no proxy fence.
       const Stage& stage = shared.stages[at.stage.slot];
-      const Window& window = shared.windows[at.window.slot];
       const u32 first_group = k_stage % WINDOW_STAGES * DEPTH / Format::GROUP;
-      StepWeights weights[DEPTH / 32];
-      const auto load = [&](u32 first) {
-        UNROLL for (u32 step = first; step < first + BATCH; ++step) {
-          if (step < DEPTH / 32) weights[step].load(stage, window, quad, first_group, first_row, step);
-        }
-      };
-      Decoders decoders;
-      if (PREFETCH) load(0);
-      UNROLL for (u32 first = 0; first < DEPTH / 32; first += BATCH) {
-        if (first > 0 && 32 * first == K % DEPTH && k_stage == K_STAGES - 1) break;
-        if (PREFETCH == 0) load(first);
-        if (PREFETCH == 3) load(first + BATCH);
-        u32 a[BATCH][2][WGMMA_TILES][4];
-        UNROLL for (u32 i = 0; i < BATCH; ++i) weights[first + i].decode(first + i, lane_in_quad, decoders, a[i]);
-        if (PREFETCH == 1) load(first + BATCH);
-        UNROLL for (u32 j = 0; j < BATCH; ++j)
-        UNROLL for (u32 i = 0; i < 2 * WGMMA_TILES; ++i) wgmma_pin(a[j][i % 2][i / 2]);
-        wgmma_fence();
-        UNROLL for (u32 step = first; step < first + BATCH; ++step)
-        UNROLL for (u32 half = 0; half < 2; ++half) {
-          const u32 offset = step / 2 * TOKENS * 8 + step % 2 * 4 + 2 * half;
-          UNROLL for (u32 i = 0; i < WGMMA_TILES; ++i) wgmma<H, WIDTH / 8>(sums[i], a[step - first][half][i], &stage.x[0][0][0], true, offset);
-        }
-        wgmma_commit();
-        if (PREFETCH == 2) load(first + BATCH);
-        wgmma_wait<PENDING>();
-        if (!DRAIN && first == 0) shared.stage_ring.release(previous_slot, k_stage > first_stage);
+      StageWeights weights(stage, shared.windows[at.window.slot], quad, lane_in_quad, first_group, first_row);
+      weights.load_batch(0);
+      UNROLL for (u32 step = 0; step < DEPTH / 32; step += BATCH) {
+        if (step > 0 && 32 * step == K % DEPTH && k_stage == K_STAGES - 1) break;
+        start_batch<WIDTH>(weights, step, sums);
+        weights.load_batch(step + BATCH);
+        wgmma_wait<1>();
       }
-      if (DRAIN) { if (PENDING) wgmma_wait<0>(); shared.stage_ring.release(at.stage.slot); }
+      wgmma_wait<0>();  // A batch that runs on into the next turn makes the compiler serialize wide ones.
+      shared.stage_ring.release(at.stage.slot);
+      at.stage.advance();
       if ((k_stage + 1) % WINDOW_STAGES == 0 || k_stage + 1 == end_stage) {
         shared.window_ring.release(at.window.slot);
         at.window.advance();
       }
-      if (SKEW && --lead == 0) named_barrier_arrive(1, 256);
-      previous_slot = at.stage.slot;
-      at.stage.advance();
     }
-    if (!DRAIN) wgmma_wait<0>();
     UNROLL for (u32 i = 0; i < WGMMA_TILES; ++i) wgmma_pin<WIDTH / 8>(sums[i]);
-    if (!DRAIN) shared.stage_ring.release(previous_slot);
+  }
+
+  template <u32 WIDTH> static DEVICE void start_batch(StageWeights& weights, u32 first_step, Accumulators<WIDTH>& sums) {
+    u32 a[BATCH][2][WGMMA_TILES][4];
+    UNROLL for (u32 i = 0; i < BATCH; ++i) weights.decode(first_step + i, a[i]);
+    UNROLL for (u32 half = 0; half < 2 * BATCH; ++half) {
+      UNROLL for (u32 i = 0; i < WGMMA_TILES; ++i) wgmma_pin(a[half / 2][half % 2][i]);
+    }
+    wgmma_fence();
+    UNROLL for (u32 half = 0; half < 2 * BATCH; ++half) {
+      const u32 k = 32 * first_step + 16 * half;
+      const u32 offset = k / 64 * TOKENS * 8 + k % 64 / 8;
+      UNROLL for (u32 i = 0; i < WGMMA_TILES; ++i) {
+        wgmma<H, WIDTH / 8>(sums[i], a[half / 2][half % 2][i], &weights.stage.x[0][0][0], true, offset);
+      }
+    }
+    wgmma_commit();
   }
 
   // Of each eight tokens, lane t of a quad holds the sums of 2t and 2t + 1.
@@ -161,7 +182,7 @@ struct Consumer {
         const auto sum = [&](u32 r) { return sums[r / 2][run][r % 2 * 2 + odd] * Decoder::GAIN; };
         float values[THREAD_COLUMNS];
         UNROLL for (u32 c = 0; c < THREAD_COLUMNS; ++c) {
-          const u32 column = out_column + math::min(c, columns - 1);
+          const u32 column = tile.out_column + weight_row_of(first_column) + weight_row_of(math::min(c, columns - 1));
           values[c] = finish(sum(c), sum(THREAD_ROWS - THREAD_COLUMNS + c), column, tile.expert);
         }
         OUT* to = (OUT*)row_address(out + out_column, out_rows.at[odd], out_width * sizeof(OUT));

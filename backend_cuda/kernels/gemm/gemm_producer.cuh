@@ -36,15 +36,15 @@ template <u32 PIECES> struct RowShare {
   static DEVICE u32 piece() { return threadIdx.x % LANES; }
   static DEVICE bool has_piece() { return piece() < PIECES; }
 
-  // The consumers that read the thread's first row, and the column that it makes.
+  // The consumers that read the thread's first row, and that row's place in the tile.
   static DEVICE u32 quad() { return threadIdx.x / LANES; }
-  static DEVICE u32 column() { return quad() * THREAD_COLUMNS; }
+  static DEVICE u32 column() { return weight_row_of(quad() * THREAD_COLUMNS); }
 
   // Call `body` with each row's matrix, and its distance from the first in that matrix and in shared memory.
   template <class Body> static DEVICE void for_each_row(Body body) {
     UNROLL for (u32 quads = 0; quads < QUADS; quads += PRODUCERS / LANES) {
       UNROLL for (u32 r = 0; r < THREAD_ROWS; ++r) {
-        body(r / THREAD_COLUMNS, quads * THREAD_COLUMNS + r % THREAD_COLUMNS, r * QUADS + quads);
+        body(r / THREAD_COLUMNS, weight_row_of(quads * THREAD_COLUMNS + r % THREAD_COLUMNS), r * QUADS + quads);
       }
     }
   }

@@ -1,10 +1,11 @@
 // What gemm.cu's producer and consumers share: the layout of shared memory, and the rings that hand it back and forth.
 #include "formats.cuh"
+#include "gemm/interleave.cuh"
 
 using Format = FORMAT;
 using Scale = Format::Scale;
 
-constexpr u32 PRODUCERS = 128, CONSUMERS = 128 * WARPGROUPS;
+constexpr u32 PRODUCERS = 128, CONSUMERS = 256;
 
 // A consumer thread multiplies two rows of weights for each of its wgmma tiles. They make neighbouring columns of the
 // output, which it can then store as a vector. With an epilogue, half of the rows come from each of two matrices.
@@ -13,6 +14,9 @@ constexpr u32 THREAD_ROWS = 2 * WGMMA_TILES;
 constexpr u32 OPERANDS = GATED ? 2 : 1;
 constexpr u32 THREAD_COLUMNS = THREAD_ROWS / OPERANDS;
 constexpr u32 TILE_COLUMNS = QUADS * THREAD_COLUMNS;
+
+// The row of a tile's weights that makes one of its columns. Parts that have no bit in common may be mapped apart.
+__device__ constexpr u32 weight_row_of(u32 column) { return INTERLEAVED_OUT ? interleaved_source(column) : column; }
 
 // A stage is DEPTH of K. Codes move in pieces of 16 bytes.
 constexpr u32 K_STAGES = ceil_div(K, DEPTH);
@@ -34,6 +38,7 @@ DEVICE u32 window_offset(u32 row) { return row * SCALE_ROW_BYTES % 4; }
 // Where a row keeps a piece of its codes, so that the eight quads of a warp read different banks.
 DEVICE u32 swizzled_piece(u32 piece, u32 quad) {
   constexpr bool POWER_OF_TWO = (STAGE_PIECES & (STAGE_PIECES - 1)) == 0;
+  if (INTERLEAVED_X) return piece ^ (quad % 4 * math::min(STAGE_PIECES, 8u) / 8 * 2);  // A quad reads two pieces.
   return POWER_OF_TWO ? piece ^ (quad % 8 * math::min(STAGE_PIECES, 8u) / 8) : piece;
 }
 
@@ -71,9 +76,9 @@ template <u32 SLOTS> struct Ring {
     empty[threadIdx.x].init(CONSUMERS / 32);
   }
 
-  DEVICE void release(u32 slot, bool condition = true) {
+  DEVICE void release(u32 slot) {
     __syncwarp();
-    empty[slot].arrive_if(condition & (threadIdx.x % 32 == 0));
+    empty[slot].arrive_if(threadIdx.x % 32 == 0);
   }
 };
 
