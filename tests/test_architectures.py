@@ -41,7 +41,7 @@ def test_every_kernel_compiles(gpu):
     turn = GPUS.index(gpu)
     format, dtype = FORMATS[(7 + 5 * turn) % len(FORMATS)], DTYPES[turn % 3]
     kernels = [
-        kernel("gemm/split", gpu, X=dtype, PARTS=2, THREADS=256),
+        kernel("gemm/split", gpu, X=dtype, PARTS=2, THREADS=256, PER_TOKEN=turn % 2),
         kernel("gemm/route", gpu, MAX_THREADS=1024, LIMIT=64, STEP=32),
         kernel("empty", gpu),
         kernel("integers", gpu, VALUES="int i0", NAMES="i0"),

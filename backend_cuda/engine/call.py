@@ -168,8 +168,8 @@ class Prompt(Call):
         finally:
             self.lengths = validity.lengths
 
-    def run(self, program: PromptProgram) -> Any:
-        return program.run(self._session, self.arrays, self.cache)
+    def run(self, program: PromptProgram, is_current: Callable[[], bool] | None = None) -> Any:
+        return program.run(self._session, self.arrays, self.cache, is_current)
 
     def outcome(self, result: Any) -> list[list[mx.array]]:
         compared = min(self.tokens, _COMPARED_TOKENS)

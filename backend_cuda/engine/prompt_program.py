@@ -1,6 +1,6 @@
 """A prompt of any length, traced and built."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -50,11 +50,19 @@ class PromptProgram:
         self.tree, self._specs, self._states = function.result_tree, traced.specs, traced.states
         self.runner = PromptRunner(traced.appends, states, results, first_argument, gpu)
 
-    def run(self, session: PromptSession, arrays: list[mx.array], cache: Any) -> Any:
-        """Raises ``Unsupported``, having changed nothing, if the caches do not fit."""
+    def run(
+        self, session: PromptSession, arrays: list[mx.array], cache: Any, is_current: Callable[[], bool] | None = None
+    ) -> Any:
+        """Raises ``Unsupported``, having changed nothing, if the caches do not fit or the program is not current.
+
+        That is asked once the work is queued. The work is then harmless, since it only writes rows that are not in use.
+        """
         buffers = session.buffers(self._specs)
         inputs = [*session.states, *arrays, *(buffer for own in buffers for buffer in own)]
         states, results, queued = self.runner(inputs, session.integers())
+        if is_current and not is_current():
+            mx.eval(queued)
+            raise Unsupported("a model that has changed")
         remaining = iter(states)
         session.end(buffers, [[node and next(remaining) for node in own] for own in self._states], queued)
         return unflatten(self.tree, iter(results), cache)

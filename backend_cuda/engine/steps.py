@@ -3,15 +3,17 @@
 import weakref
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from backend_cuda.compiler import collectives, weights
 from backend_cuda.compiler.ir.graph import Unsupported
 from backend_cuda.engine import agreement
-from backend_cuda.engine.call import Call, Program
+from backend_cuda.engine.call import Call, Program, Prompt
 from backend_cuda.engine.guard.observer import Observer
 from backend_cuda.engine.guard.snapshot import Guard
 from backend_cuda.engine.history import FIRST_KINDS, WARMING_UP, History
+from backend_cuda.engine.prompt_program import PromptProgram
 from backend_cuda.engine.trees import flatten
 from backend_cuda.kv import layers
 from backend_cuda.runtime.counters import count
@@ -72,8 +74,13 @@ class Steps:
 
     def serve(self, call: Call, roots: Sequence[Any], otherwise: Otherwise) -> Any:
         """Return the call's result. It reads only what ``roots`` lead to, and the first of them owns it."""
-        owner = roots[0]
-        entry = self.check(owner, self._key_of(call))
+        owner, key = roots[0], self._key_of(call)
+        if isinstance(call, Prompt) and (known := self.programs.get(key)) and isinstance(known.program, PromptProgram):
+            with suppress(Unsupported):  # The guard takes up to a millisecond, so the GPU starts first.
+                result = call.run(known.program, is_current=lambda: self.check(owner, key) is known)
+                count(call.section, "replays")
+                return result
+        entry = self.check(owner, key)
         history = self._history(call)
         if history.is_waiting():
             count(call.section, history.reason)

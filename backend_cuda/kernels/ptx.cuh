@@ -56,6 +56,14 @@ DEVICE float fast_exp2(float x) {
   return x;
 }
 
+// The quotient of two bf16 values, within 2 ulp of a float. That rounds to the same bf16 as the exact one, which is never
+// so near a tie. An exact division branches, and loads do not move across a branch.
+DEVICE float divide_bf16(float a, float b) {
+  float quotient;
+  asm("div.full.f32 %0, %1, %2;" : "=f"(quotient) : "f"(a), "f"(b));
+  return quotient;
+}
+
 // (a & mask) | b. The compiler spends two instructions on this when both are constants.
 DEVICE u32 and_or(u32 a, u32 mask, u32 b) {
   u32 result;

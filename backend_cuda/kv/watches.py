@@ -15,7 +15,8 @@ from weakref import WeakKeyDictionary, WeakSet
 import mlx.core as mx
 
 from backend_cuda.kv.positions import KVPosition, buffers_of, fields_of
-from backend_cuda.runtime import addresses
+from backend_cuda.runtime import records
+from backend_cuda.runtime.tracing import is_computed
 
 ATTRIBUTE = "_edge0_watch"
 """Where a cache keeps its watch. Whatever could copy or list that attribute removes it first."""
@@ -23,8 +24,8 @@ ATTRIBUTE = "_edge0_watch"
 _EXPOSING = frozenset({"keys", "values", "__dict__", "__reduce__", "__reduce_ex__", "__getstate__"})
 
 watched = WeakSet[Any]()
-_lent = WeakKeyDictionary[Any, list[Any]]()
-"""The fingerprints of the buffers that programs made for a cache, from when they were first asked for."""
+_lent = WeakKeyDictionary[Any, list[int | None]]()
+"""Where the buffers that programs made for a cache lay, when they were first asked for."""
 
 
 @dataclass
@@ -72,10 +73,14 @@ def is_owned(cache: Any) -> bool:
 def _is_returned(cache: Any) -> bool:
     """mlx-lm asks for ``cache.state`` after every prompt, only to evaluate it."""
     lent, fields = _lent.get(cache), fields_of(cache)
-    if not (lent and all(lent) and _is_held_once(fields, "keys") and _is_held_once(fields, "values")):
+    if not (lent and None not in lent and _is_held_once(fields, "keys") and _is_held_once(fields, "values")):
         return False
     buffers = buffers_of(fields)
-    return list(map(addresses.fingerprint, buffers)) == lent and all(map(addresses.is_unshared, buffers))
+    return _addresses(buffers) == lent and all(map(records.is_unshared, buffers))
+
+
+def _addresses(buffers: list[mx.array]) -> list[int | None]:
+    return [records.address_of(each) if is_computed(each) else None for each in buffers]
 
 
 def _is_held_once(holder: Any, key: Any) -> bool:
@@ -122,8 +127,8 @@ def expose(cache: Any) -> None:
     if found := fields.pop(ATTRIBUTE, None):
         watched.discard(cache)
         found.flight.order_before()
-        is_whole = found.is_writable and fields.get("keys") is not None
-        _lent[cache] = list(map(addresses.fingerprint, buffers_of(fields))) if is_whole else []
+        is_whole = found.is_writable and fields.get("keys") is not None and records.are_readable()
+        _lent[cache] = _addresses(buffers_of(fields)) if is_whole else []
 
 
 def expose_all() -> None:

@@ -174,7 +174,7 @@ class BoundGemm:
             TOKENS=tiling.tokens,
             TOKEN_STEP=tiling.token_step,
             WGMMA_TILES=tiling.weight_rows // 128,
-            BATCH=2 if tiling.tokens <= tuning.MAX_NARROW_TOKENS else 1,
+            BATCH=self._batch,
             DEPTH=tiling.depth,
             STAGES=self.stages,
             WINDOWS=tuning.SCALE_WINDOWS,
@@ -207,15 +207,22 @@ class BoundGemm:
         tokens = ceil_div(self.max_rows, groups * tiling.token_step) * tiling.token_step
         waves = ceil_div(self._column_tiles * groups * tiling.splits, self.gpu.processors)
 
-        multiplying = tiling.weight_rows * tiling.depth / (64 * 16) * max(tokens / 2, tuning.DECODE_CYCLES)
+        multiplying = tiling.weight_rows * tiling.depth / (64 * 16) * (tokens / 2 + tuning.DECODE_CYCLES)
         loading = self._stage_bytes / tuning.L2_BYTES_PER_CYCLE
         stages = ceil_div(gemm.k, tiling.depth * tiling.splits)
-        busiest = waves * (stages * max(multiplying + tuning.STAGE_CYCLES, loading) + tuning.TILE_CYCLES)
+        busiest = waves * (stages * (max(multiplying, loading) + tuning.STAGE_CYCLES) + tuning.TILE_CYCLES)
 
         bytes_per_cycle = tuning.MEMORY_BYTES_PER_CYCLE * self.gpu.processors
         weight_bytes = matrices * sum(gemm.widths) * gemm.k * gemm.format.bits / 8
         partial_bytes = 4 * tiling.splits * self.max_rows * gemm.out_width if tiling.splits > 1 else 0
         return max(busiest, weight_bytes / bytes_per_cycle) + partial_bytes / bytes_per_cycle
+
+    @property
+    def _batch(self) -> int:
+        """The steps to decode at once. Beside a wide tile's sums, only the lightest decoder has room for two."""
+        gemm = self.gemm
+        is_lightest = gemm.interleaved_x and gemm.format.mode == "affine" and gemm.format.group_size >= 64
+        return 2 if is_lightest or self.tiling.tokens <= tuning.MAX_NARROW_TOKENS else 1
 
     @property
     def _out_dtype(self) -> mx.Dtype:

@@ -117,12 +117,10 @@ def choose(problem: Problem, gpu: Gpu) -> Plan:
     if _suits_gemm(problem, routed, gpu):
         return Plan("gemm", routed=routed)
 
-    parts = hi_lo_parts(problem.x_dtype, gpu)
-    precise = parts > 0 or not _may_round_weights(problem)
     if routed:
-        columns = int(tuning.GROUP_SLACK * max(parts, 1) * problem.items / problem.matrices)
-        return replace(_matmul(columns, parts, precise, gpu), routed=True)
+        return for_routed(problem, gpu)
 
+    parts, precise = hi_lo_parts(problem.x_dtype, gpu), _is_precise(problem, gpu)
     columns = problem.m * max(parts, 1)
     largest = _matmul(columns, parts, precise, gpu)
     narrow = replace(largest, columns=min(largest.columns, 64))
@@ -135,6 +133,17 @@ def choose(problem: Problem, gpu: Gpu) -> Plan:
     if tiled and columns > tuning.MAX_GEMV_COLUMNS:
         return tiled
     return _gemv(problem, columns, parts, gpu)
+
+
+def for_routed(problem: Problem, gpu: Gpu) -> Plan:
+    """Return the plan for rows that are grouped by expert, where the Hopper GEMM does not apply."""
+    parts = hi_lo_parts(problem.x_dtype, gpu)
+    columns = int(tuning.GROUP_SLACK * max(parts, 1) * problem.items / problem.matrices)
+    return replace(_matmul(columns, parts, _is_precise(problem, gpu), gpu), routed=True)
+
+
+def _is_precise(problem: Problem, gpu: Gpu) -> bool:
+    return hi_lo_parts(problem.x_dtype, gpu) > 0 or not _may_round_weights(problem)
 
 
 def _is_worth_routing(problem: Problem) -> bool:

@@ -1,6 +1,6 @@
 """Run a quantized product on the GPU by its plan."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
@@ -33,23 +33,39 @@ class Operands(NamedTuple):
     global_scale: mx.array | None
 
 
-def hi_lo_split(x: mx.array, parts: int, gpu: Gpu, stream: Stream) -> list[mx.array]:
-    """Return ``parts`` rows of f16 for each row of ``x``, and each row's scale."""
-    rows, k = prod(x.shape[:-1]), x.shape[-1]
-    return kernel("gemm/split", gpu, X=x.dtype, PARTS=parts, THREADS=_SPLIT_THREADS)(
-        [x], [(rows, parts, k), (rows,)], [mx.float16, mx.float32], [rows, k],
-        blocks=grid(1, rows), threads=_SPLIT_THREADS, stream=stream,
-    )  # fmt: skip
+@dataclass(frozen=True)
+class HiLoSplit:
+    """Makes ``parts`` rows of f16 for each row of x, and each row's scale. ``per_token`` is as in :class:`Product`."""
+
+    dtype: mx.Dtype
+    parts: int
+    k: int
+    per_token: int = 0
+
+    def kernel(self, gpu: Gpu) -> Kernel:
+        return kernel(
+            "gemm/split", gpu, X=self.dtype, PARTS=self.parts, THREADS=_SPLIT_THREADS, PER_TOKEN=self.per_token
+        )
+
+    def __call__(self, x: mx.array, integers: mx.array, rows: int, gpu: Gpu, stream: Stream = None) -> list[mx.array]:
+        return self.kernel(gpu)(
+            [x, integers], [(rows, self.parts, self.k), (rows,)], [mx.float16, mx.float32], [rows, self.k],
+            blocks=grid(1, rows), threads=_SPLIT_THREADS, stream=stream,
+        )  # fmt: skip
 
 
 @dataclass(frozen=True)
 class Product:
-    """A product of fixed shapes, ready to launch."""
+    """A product of fixed shapes, ready to launch.
+
+    In a compiled prompt those shapes are a bucket's, and only ``per_token`` rows for each real token are multiplied.
+    """
 
     layout: Layout
     plan: Plan
     gpu: Gpu
     stream: Stream = None
+    per_token: int = 0
 
     def __call__(self, operands: Operands) -> mx.array:
         layout, plan, problem, stream = self.layout, self.plan, self.layout.problem, self.stream
@@ -63,14 +79,19 @@ class Product:
 
         optional = {"global_scales": global_scale}
         if plan.hi_lo_parts:
-            x, optional["row_scales"] = hi_lo_split(x, plan.hi_lo_parts, self.gpu, stream)
+            split = HiLoSplit(x.dtype, plan.hi_lo_parts, x.shape[-1])
+            x, optional["row_scales"] = split(x, x, prod(x.shape[:-1]), self.gpu, stream)
         if "lhs" in self._optional:
             optional["lhs"] = layout.left.table(lhs, layout.batch, stream)
         if plan.routed:
-            [optional["routing_table"]] = self._routing(layout.right.table(rhs, layout.batch, stream), None, stream)
+            [optional["routing_table"]] = self.routing(layout.right.table(rhs, layout.batch, stream), None, stream)
         elif "rhs" in self._optional:
             optional["rhs"] = layout.right.table(rhs, layout.batch, stream)
         return self._launch([x, w, scales, scales if biases is None else biases, *map(optional.get, self._optional)])[0]
+
+    def launch(self, arrays: Sequence[mx.array]) -> list[mx.array]:
+        """Take x, the codes, the scales, the biases or else the scales again, and then those of ``_optional``."""
+        return self.kernel(arrays, *self._arguments, **self._options)
 
     def shortcut(self, like: Operands) -> Callable[..., mx.array] | None:
         """Return this product as a bare launch, if operands of these types and shapes need nothing done to them."""
@@ -99,18 +120,21 @@ class Product:
             ("row_scales", "float", plan.hi_lo_parts > 0),
             ("global_scales", "float", layout.problem.scaled),
             ("routing_table", "u32", plan.routed),
+            ("integers", "int", self.per_token > 0),
         ]
         return {name: c_type for name, c_type, is_needed in inputs if is_needed}
 
     @cached_property
-    def _routing(self) -> Routing:
+    def routing(self) -> Routing:
         problem, tokens = self.layout.problem, self.plan.tokens
-        return Routing(problem.matrices, problem.items, per_token=1, limit=tokens, step=tokens, gpu=self.gpu)
+        return Routing(
+            problem.matrices, problem.items, per_token=self.per_token or 1, limit=tokens, step=tokens, gpu=self.gpu
+        )
 
     @cached_property
     def _row_blocks(self) -> int:
         problem, plan = self.layout.problem, self.plan
-        return self._routing.max_groups if plan.routed else problem.items * ceil_div(problem.m, plan.tokens)
+        return self.routing.max_groups if plan.routed else problem.items * ceil_div(problem.m, plan.tokens)
 
     def _scalars(self) -> tuple[int, ...]:
         problem, plan, left, right = self.layout.problem, self.plan, self.layout.left, self.layout.right
@@ -136,6 +160,7 @@ class Product:
             X=x_dtype,
             OUT=problem.out_dtype,
             HI_LO_PARTS=plan.hi_lo_parts,
+            PER_TOKEN=self.per_token,
             COLUMNS=plan.columns,
             WARPS=plan.warps,
             ROWS=plan.rows,
@@ -155,16 +180,21 @@ class Product:
         problem, plan = self.layout.problem, self.plan
         # The shapes of a decode step's weights recur. A prompt's and a quantized KV cache's do not.
         repeated = plan.kernel == "gemv" and (problem.gathered or problem.items == 1) and self.stream is None
-        return self.kernel.bound(
-            (self.layout.out_shape,),
-            (problem.out_dtype,),
-            self._scalars(),
-            repeated=repeated,
-            blocks=grid(ceil_div(problem.n, plan.block_rows), self._row_blocks),
-            threads=32 * plan.warps,
-            shared=shared_bytes(plan, problem.format),
-            stream=self.stream,
-        )
+        return self.kernel.bound(*self._arguments, repeated=repeated, **self._options)
+
+    @cached_property
+    def _arguments(self) -> tuple[Any, ...]:
+        return (self.layout.out_shape,), (self.layout.problem.out_dtype,), self._scalars()
+
+    @cached_property
+    def _options(self) -> dict[str, Any]:
+        problem, plan = self.layout.problem, self.plan
+        return {
+            "blocks": grid(ceil_div(problem.n, plan.block_rows), self._row_blocks),
+            "threads": 32 * plan.warps,
+            "shared": shared_bytes(plan, problem.format),
+            "stream": self.stream,
+        }
 
     @cached_property
     def _gemm(self) -> BoundGemm:

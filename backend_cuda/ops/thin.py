@@ -9,12 +9,12 @@ from itertools import accumulate
 
 import mlx.core as mx
 
+from backend_cuda.ops.formats import FLOATS
 from backend_cuda.ops.plan import hi_lo_parts
 from backend_cuda.runtime.launch import Kernel, ceil_div, kernel
 from backend_cuda.runtime.probe import Gpu
 from backend_cuda.tuning import gemm as tuning
 
-HALVES = (mx.float16, mx.bfloat16)
 _THREADS, _SIDE = 256, 32
 _VECTOR = 8
 """The elements that a lane loads or stores at once."""
@@ -22,14 +22,15 @@ _VECTOR = 8
 
 def suits(dtype: mx.Dtype, k: int, width: int, gpu: Gpu) -> bool:
     is_thin = width <= tuning.MAX_THIN_WIDTH or k <= tuning.MAX_THIN_DEPTH
-    return is_thin and dtype in HALVES and not hi_lo_parts(dtype, gpu) and min(k, width) > 0 and k % _VECTOR == 0
+    return is_thin and dtype in FLOATS and not hi_lo_parts(dtype, gpu) and min(k, width) > 0 and k % _VECTOR == 0
 
 
 @dataclass(frozen=True)
 class ThinProducts:
     """Each matrix multiplies the ``k`` columns of x from its ``x_columns`` on. The results lie side by side.
 
-    x is rounded to ``dtype`` first. Every input is aligned to 16 bytes.
+    x is rounded to the weights' ``dtype`` first, unless the product ``is_wide``: x and the results are then float32,
+    and the weights bfloat16. Every input is aligned to 16 bytes.
     """
 
     x_dtype: mx.Dtype
@@ -38,6 +39,7 @@ class ThinProducts:
     x_pitch: int
     x_columns: tuple[int, ...]
     widths: tuple[int, ...]
+    is_wide: bool = False
 
     @property
     def columns(self) -> list[int]:
@@ -51,6 +53,7 @@ class ThinProducts:
             gpu,
             X=self.x_dtype,
             H=self.dtype,
+            OUT=self._out_dtype,
             K=self.k,
             X_PITCH=self.x_pitch,
             OUT_PITCH=self.columns[-1],
@@ -64,7 +67,12 @@ class ThinProducts:
         """Take the integers, x and the matrices. Only the first ``integers[0]`` rows are read and written."""
         block_columns = _SIDE * _THREADS // 32 // self._k_warps
         blocks = ceil_div(max_tokens, _SIDE), sum(ceil_div(width, block_columns) for width in self.widths)
-        return self.kernel(gpu)(arrays, [(max_tokens, self.columns[-1])], [self.dtype], blocks=blocks, threads=_THREADS)
+        shape = max_tokens, self.columns[-1]
+        return self.kernel(gpu)(arrays, [shape], [self._out_dtype], blocks=blocks, threads=_THREADS)
+
+    @property
+    def _out_dtype(self) -> mx.Dtype:
+        return mx.float32 if self.is_wide else self.dtype
 
     @property
     def _k_warps(self) -> int:

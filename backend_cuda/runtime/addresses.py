@@ -7,19 +7,16 @@ of each buffer, having checked against a kernel that it found that pointer.
 
 import ctypes
 from collections.abc import Callable, Sequence
-from functools import cache
 
 import mlx.core as mx
 import numpy as np
 
 from backend_cuda.runtime.launch import kernel
 from backend_cuda.runtime.probe import Gpu
-from backend_cuda.runtime.tracing import is_computed, native, record_of
+from backend_cuda.runtime.tracing import native
 
 _BATCH = 256
-_DATA, _OFFSET, _FLAGS = 272, 288, 304  # Byte offsets in MLX's ArrayDesc.
-_CONTIGUITY = 0b11
-_CONTROL_BLOCK, _USE_COUNT = 8, 8  # In libstdc++'s shared_ptr, and in that block.
+DATA, OFFSET = 272, 288  # Byte offsets in MLX's ArrayDesc.
 
 
 def locate(arrays: Sequence[mx.array], gpu: Gpu) -> list[int]:
@@ -41,20 +38,10 @@ def records(arrays: Sequence[mx.array]) -> list[tuple[int, int]]:
             return int.from_bytes(memory.read(8), "little", signed=True)
 
         descriptions = [read(native(each)) for each in arrays]
-        found = [(read(read(each + _DATA)), read(each + _OFFSET)) for each in descriptions]
+        found = [(read(read(each + DATA)), read(each + OFFSET)) for each in descriptions]
         for record, _ in found:
             read(record)
     return found
-
-
-def address_of(array: mx.array) -> int:
-    """Return where a queued array lies, if MLX's records are as :func:`records` finds them."""
-    description = record_of(array)
-    return _word(_word(_word(description + _DATA))) + _word(description + _OFFSET)
-
-
-def _word(address: int) -> int:
-    return ctypes.c_int64.from_address(address).value
 
 
 def reader(places: Sequence[int]) -> Callable[[], bytes]:
@@ -80,36 +67,3 @@ class Addresses:
     def hold(self) -> bool:
         """Say whether no array has moved. With an MLX whose records differ, the answer is always no."""
         return self._read is not None and self._read() == self._bases
-
-
-def fingerprint(array: mx.array) -> tuple[int, int] | None:
-    """Return a computed array's address and whether it is contiguous. The first changes when the host reads it."""
-    if not (_counts_users() and is_computed(array)):
-        return None
-    return address_of(array), _word(record_of(array) + _FLAGS) & _CONTIGUITY
-
-
-def is_unshared(array: mx.array) -> bool:
-    """Say whether no other array of MLX's, no graph and no queued kernel uses this one or its buffer.
-
-    MLX asks the same before it lets an op write into its input. The array must have a :func:`fingerprint`.
-    """
-    return _users(array) == (1, 1)
-
-
-def _users(array: mx.array) -> tuple[int, ...]:
-    """Return the counts of the two shared pointers that lead from an array to its buffer."""
-    blocks = _word(native(array) + _CONTROL_BLOCK), _word(record_of(array) + _DATA + _CONTROL_BLOCK)
-    return tuple(ctypes.c_int32.from_address(block + _USE_COUNT).value for block in blocks)
-
-
-@cache
-def _counts_users() -> bool:
-    """Say whether this MLX keeps those counts where we look for them."""
-    array = mx.array([1, 2])
-    try:
-        records([array])
-    except OSError:
-        return False
-    alone, copy = _users(array), array.__copy__()
-    return alone == (1, 1) and _users(copy) == (2, 1)

@@ -1,4 +1,4 @@
-"""Launch a list of kernels through the driver, at a quarter of the host's time that MLX's nodes take.
+"""Launch a list of kernels through the driver, at a third of the host's time that MLX's nodes take.
 
 From sm_90 on, each kernel may start while the one before it ends. So every one must call ``follow_earlier_kernels``
 before it touches an array that a kernel of the list writes.
@@ -18,7 +18,7 @@ from backend_cuda.runtime.counters import count
 from backend_cuda.runtime.jit import Image
 from backend_cuda.runtime.launch import Call, Placeholder, ceil_div
 
-_ALIGNMENT = 256
+ALIGNMENT = 256
 _FIRST_TO_OVERLAP = 90
 _CONFIG = np.dtype(
     [("grid", "u4", 3), ("block", "u4", 3), ("shared", "u4"), ("stream", "u8"), ("attributes", "u8"), ("count", "u4")],
@@ -30,32 +30,49 @@ _OVERLAP = (ctypes.c_uint32 * 18)(6, 0, 1)
 _MAX_DYNAMIC_SHARED_BYTES = 8
 
 
-class LaunchList:
-    """``external`` are the arrays that the caller gives addresses for. All others lie in one scratch buffer."""
+class Layout:
+    """Where each array of some calls lies: at an entry of a table of addresses, plus an offset.
+
+    The table has the ``external`` arrays, then a scratch buffer that holds all others, and then zero. In that buffer,
+    each array takes over from a dead one of its size.
+    """
 
     def __init__(self, calls: Sequence[Call], external: Sequence[Placeholder]) -> None:
-        numbers = {array: i for i, array in enumerate(external)}
-        offsets, self.scratch_bytes = _lay_out(calls, numbers)
-        scratch, nothing = len(external), len(external) + 1
-        bases, words, self._starts = list[int](), list[int](), list[int]()
-        """Each argument is a word plus one of the addresses."""
+        self.places = {array: (entry, 0) for entry, array in enumerate(external)}
+        self.scratch, self.zero, self.scratch_bytes = len(external), len(external) + 1, 0
+        last_use = {array: i for i, call in enumerate(calls) for array in (*call.inputs, *call.outputs)}
+        dying = defaultdict[int, list[Placeholder]](list)
+        unused = defaultdict[int, list[int]](list)
+        for i, call in enumerate(calls):
+            for array in call.outputs:
+                if array in self.places:
+                    continue
+                if not unused[array.nbytes]:
+                    unused[array.nbytes].append(self.scratch_bytes)
+                    self.scratch_bytes += ceil_div(array.nbytes, ALIGNMENT) * ALIGNMENT
+                self.places[array] = self.scratch, unused[array.nbytes].pop()
+                dying[last_use[array]].append(array)
+            for array in dying.pop(i, ()):
+                unused[array.nbytes].append(self.places[array][1])
+
+
+class LaunchList:
+    def __init__(self, calls: Sequence[Call], layout: Layout) -> None:
+        arguments, self._starts = list[tuple[int, int]](), list[int]()
         for call in calls:
-            self._starts.append(8 * len(words))
-            for array in (*call.inputs, *call.outputs):
-                bases.append(numbers.get(array, scratch))
-                words.append(offsets.get(array, 0))
-            bases += [nothing] * len(call.scalars)
-            words += map(_bits, call.scalars)
-        self._bases, self._words = np.array(bases), np.array(words, np.int64)
+            self._starts.append(8 * len(arguments))
+            arguments += [layout.places[array] for array in (*call.inputs, *call.outputs)]
+            arguments += [(layout.zero, _bits(scalar)) for scalar in call.scalars]
+        self._entries, self._offsets = np.array(arguments, np.int64).T.copy()
         self._configs = np.array([_config(call, is_first=i == 0) for i, call in enumerate(calls)], _CONFIG)
         index = device.index()
         self._functions = [_load(call.kernel.image, call.shared, index) for call in calls]
         self._labels = Counter(call.kernel.label for call in calls)
 
-    def __call__(self, stream: int, addresses: Sequence[int]) -> None:
-        """Take the addresses of the external arrays, and then of the scratch buffer."""
-        arguments = np.array([*addresses, 0], np.int64)[self._bases] + self._words
-        pointers = arguments.ctypes.data + 8 * np.arange(len(arguments))
+    def __call__(self, stream: int, table: np.ndarray) -> None:
+        arguments = table[self._entries] + self._offsets
+        start = arguments.ctypes.data
+        pointers = np.arange(start, start + arguments.nbytes, 8)
         configs = self._configs.copy()
         configs["stream"] = stream
         launch, config, first_pointer = _launcher(), configs.ctypes.data, pointers.ctypes.data
@@ -65,26 +82,6 @@ class LaunchList:
             config += _CONFIG.itemsize
         for label, amount in self._labels.items():
             count("kernels", label, amount)
-
-
-def _lay_out(calls: Sequence[Call], external: dict[Placeholder, int]) -> tuple[dict[Placeholder, int], int]:
-    """Return the other arrays' offsets and the bytes for all. Each takes over from a dead one of its size."""
-    last_use = {array: i for i, call in enumerate(calls) for array in (*call.inputs, *call.outputs)}
-    dying = defaultdict[int, list[Placeholder]](list)
-    unused = defaultdict[int, list[int]](list)
-    offsets, end = {}, 0
-    for i, call in enumerate(calls):
-        for array in call.outputs:
-            if array in external:
-                continue
-            if not unused[array.nbytes]:
-                unused[array.nbytes].append(end)
-                end += ceil_div(array.nbytes, _ALIGNMENT) * _ALIGNMENT
-            offsets[array] = unused[array.nbytes].pop()
-            dying[last_use[array]].append(array)
-        for array in dying.pop(i, ()):
-            unused[array.nbytes].append(offsets[array])
-    return offsets, end
 
 
 def _bits(scalar: int | float) -> int:

@@ -1,27 +1,23 @@
 """Borrow the CUDA stream behind MLX's default stream, to launch kernels on it that MLX knows nothing of.
 
-Two empty nodes enclose those kernels. The first makes MLX queue their inputs and allocate their outputs. The second
-keeps all those buffers from reuse, and stands for the kernels in MLX's graph.
+Empty nodes enclose those kernels. One before them makes MLX queue their inputs and allocate their outputs. One after
+them keeps all those buffers from reuse, and stands for the kernels in MLX's graph.
 """
 
 import ctypes
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
 import mlx.core as mx
 
-from backend_cuda.runtime import addresses, device
+from backend_cuda.runtime import addresses, device, records
 from backend_cuda.runtime.launch import Shape, kernel
 from backend_cuda.runtime.probe import Gpu
-from backend_cuda.runtime.tracing import native
+from backend_cuda.runtime.tracing import is_computed, native
 
 _MARKER = (16,)
 """The shape of an output that only stands for its launch. MLX would keep a smaller one in the host's memory."""
-_PAGE = 4096
-"""An axis holds under 2^31 elements."""
 
 
 class _Stream(ctypes.Structure):
@@ -36,20 +32,12 @@ class _Encoder(ctypes.Structure):
     _fields_ = (("device", ctypes.c_void_p), ("stream", ctypes.c_void_p))
 
 
-@dataclass
-class Loan:
-    stream: int
-    addresses: list[int]
-    """Of the inputs, and then of the outputs."""
-    outputs: list[mx.array]
-    """Once the loan has ended, these and a last, small one are computed when the kernels are done."""
-
-
 @cache
 def can_borrow(gpu: Gpu) -> bool:
     """Say whether this MLX keeps streams and addresses where we look for them."""
     [probe] = _empty_node([], [_MARKER], [mx.uint8], gpu)
-    if not addresses.Addresses([probe], gpu).hold():
+    located = addresses.locate([probe], gpu)
+    if not records.are_readable() or [records.address_of(probe)] != located:
         return False
     try:
         return bool(_encoder().device == _function("6deviceEi", ctypes.c_int)(device.index()))
@@ -57,26 +45,39 @@ def can_borrow(gpu: Gpu) -> bool:
         return False
 
 
-@contextmanager
-def borrowed(
-    inputs: Sequence[mx.array], shapes: Sequence[Shape], dtypes: Sequence[mx.Dtype], gpu: Gpu
-) -> Iterator[Loan]:
-    """The inputs are contiguous. There is at least one output."""
-    outputs = _empty_node(inputs, shapes, dtypes, gpu)
-    mx.async_eval(outputs)
-    arrays = [*inputs, *outputs]
-    loan = Loan(_encoder().stream, list(map(addresses.address_of, arrays)), [])
-    try:
-        yield loan
-    finally:
-        done = _empty_node(arrays, [_MARKER], [mx.uint8], gpu)
-        loan.outputs = [*mx.depends(outputs, done), *done]
-        mx.async_eval(loan.outputs)
+class Loan:
+    """Call :meth:`prepare` before the first launch, and :meth:`end` after the last, also if one fails."""
 
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+        self._held: list[mx.array] = []
+        self.outputs: list[mx.array] = []
 
-def uninitialized(size: int, gpu: Gpu) -> mx.array:
-    """Return at least this many bytes."""
-    return _empty_node([], [(size // _PAGE + 1, _PAGE)], [mx.uint8], gpu)[0]
+    @property
+    def stream(self) -> int:
+        """There must be an output by now."""
+        return int(_encoder().stream)
+
+    def prepare(self, inputs: Sequence[mx.array], shapes: Sequence[Shape], dtypes: Sequence[mx.Dtype]) -> list[Any]:
+        """Return the addresses of the inputs, each with contiguous rows, and then of new outputs."""
+        waiting = [each for each in inputs if not is_computed(each)]
+        outputs = []
+        if waiting or shapes:
+            mx.async_eval(outputs := _empty_node(waiting, shapes or [_MARKER], dtypes or [mx.uint8], self._gpu))
+            self._held += outputs
+        self.outputs += outputs[: len(shapes)]
+        self._held += inputs
+        found = list(map(records.address_of, (*inputs, *outputs[: len(shapes)])))
+        for i, address in enumerate(found):
+            if address is None:
+                [found[i]] = self.prepare([mx.contiguous(inputs[i])], (), ())
+        return found
+
+    def end(self) -> list[mx.array]:
+        """Return the outputs and a last, small array. MLX takes them as computed once the kernels are done."""
+        done = _empty_node(self._held, [_MARKER], [mx.uint8], self._gpu)
+        mx.async_eval(outputs := [*mx.depends(self.outputs, done), *done])
+        return outputs
 
 
 def _empty_node(

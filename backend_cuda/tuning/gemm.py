@@ -57,7 +57,7 @@ TOKEN_STEP = 32
 """A part-filled tile uses a narrower wgmma, in these steps. Each width is another copy of the main loop to compile."""
 
 MAX_NARROW_TOKENS = 64
-"""Up to here a tile has the registers to decode two steps at once, and the shared memory for deep stages."""
+"""Up to here a tile has the registers to decode any format two steps at once, and the shared memory for deep stages."""
 
 STAGE_DEPTHS = (128, 256)
 """The columns of K in a stage. With fewer, a row of 4-bit codes would be a single 32-byte sector."""
@@ -77,19 +77,19 @@ BAND = 16
 MAX_SPLITS = 8
 """Each split of K writes float32 sums, which the next kernel reads."""
 
-DECODE_CYCLES = 26
-"""To decode 64 x 16 weights, which the tensor cores multiply in half a cycle for each token."""
+DECODE_CYCLES = 12
+"""What decoding 64 x 16 weights adds to their product, which takes half a cycle for each token."""
 
-MEMORY_BYTES_PER_CYCLE = 12.5
-"""Each multiprocessor's share of the memory's bandwidth."""
+MEMORY_BYTES_PER_CYCLE = 16
+"""Each multiprocessor's share of the memory's bandwidth. Partial sums mostly stay in L2, which raises it."""
 
-L2_BYTES_PER_CYCLE = 32
+L2_BYTES_PER_CYCLE = 48
 """What one multiprocessor can draw from L2."""
 
-STAGE_CYCLES = 200
+STAGE_CYCLES = 100
 """The tensor cores idle this long between two stages."""
 
-TILE_CYCLES = 1000
+TILE_CYCLES = 4000
 """To start a tile and store its results."""
 
 # Unquantized products in a compiled prompt.

@@ -6,16 +6,21 @@ which take seconds to compile, and blocks past the real count leave at once."""
 
 MIN_DIRECT_LAUNCHES = 10
 """Borrowing MLX's stream costs the host about as much as this many of MLX's nodes."""
-FIRST_RUN_LAYERS = 4
-RUN_GROWTH = 3
-"""A run starts only once MLX has queued all its inputs. So the first is short, and covers the wait for the next."""
+FIRST_STAGE_LAYERS = 3
+STAGE_GROWTH = 3
+"""A stage starts only once MLX has queued its inputs and allocated its outputs. So the first is short, and the GPU
+works on each while the host prepares the next."""
 MAX_LAUNCH_LISTS = 64
 """That a run keeps, one for each bucket and capacity of KV buffers. Making one again takes milliseconds."""
 
-RUNS_AHEAD = 3
-"""The runs that may be queued while the host builds the next. Queued work holds its buffers."""
+LAYERS_AHEAD = 2
+"""Where eager launches part them, the layers that may be queued while the host builds the next. Queued work holds
+its buffers."""
 PACED_TOKENS = 256
 """Below this many tokens those buffers are small, so the host never waits."""
 
 MIN_LANES = 8
 """The threads that share a row of a reduction. Fewer would read less than a cache line together."""
+
+MAX_WHOLE_HEAD_TOKENS = 64
+"""Up to here, all the tokens' logits take little longer than the last one's, so they are not computed apart."""

@@ -3,7 +3,7 @@
 import mlx.core as mx
 import numpy as np
 import pytest
-from oracle import exact, normal
+from oracle import exact, normal, rounded
 
 import backend_cuda
 
@@ -38,3 +38,11 @@ def test_other_functions_are_left_to_mlx(kernels, uncompiled, function):
     x = normal((4, 4))
     assert repr(as_library(function)(x)) == repr(function(x))
     assert not backend_cuda.stats()["kernels"]
+
+
+def test_every_quotient_of_two_bfloat16_mantissas_is_exact(kernels):
+    values = 1 + np.arange(128) / 128
+    a, b = (rounded(each, mx.bfloat16) for each in np.meshgrid(values, values * 2.0**100))
+    got = exact(as_library(lambda a, b: -(a / b))(a, b))
+    assert backend_cuda.stats()["kernels"]["pointwise"]
+    np.testing.assert_array_equal(got, -exact(rounded(exact(a) / exact(b), mx.bfloat16)))

@@ -142,11 +142,19 @@ def _launch(gpu, *, name, inputs, output_shapes, output_dtypes, scalars, grid, t
     return outputs
 
 
-@contextmanager
-def _borrowed(inputs, shapes, dtypes, gpu):
-    outputs = list(map(mx.zeros, shapes, dtypes))
-    with _resident(inputs, outputs) as addresses:
-        yield mlx_stream.Loan(0, addresses, [*outputs, mx.array(0)])
+class _Loan:
+    stream = 0
+
+    def __init__(self, gpu):
+        self._stack, self._outputs = ExitStack(), []
+
+    def prepare(self, inputs, shapes, dtypes):
+        self._outputs += (outputs := list(map(mx.zeros, shapes, dtypes)))
+        return self._stack.enter_context(_resident(inputs, outputs))
+
+    def end(self):
+        self._stack.close()
+        return [*self._outputs, mx.array(0)]
 
 
 def _launch_directly(config, name, pointers, _extra):
@@ -171,7 +179,7 @@ def emulating(gpu=HOPPER):
             (memory, "OnGpu", _OnGpu),
             (memory, "pinned", _fenced),
             (memory, "free_on_gpu", lambda: 80 * 10**9),
-            (mlx_stream, "borrowed", _borrowed),
+            (mlx_stream, "Loan", _Loan),
             (mlx_stream, "can_borrow", lambda gpu: True),
             (mx.fast, "precompiled_cuda_kernel", lambda **arguments: _launch(gpu, **arguments)),
         ):

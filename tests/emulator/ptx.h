@@ -10,6 +10,7 @@ inline u16 float_to_bf16(float value) {
 inline float round_to_bf16(float value) { return __uint_as_float(u32(float_to_bf16(value)) << 16); }
 
 template <class H> u32 round_pair(float low, float high) { return H(low).bits | u32(H(high).bits) << 16; }
+inline float divide_bf16(float a, float b) { return a * (1 / double(b)); }
 inline float fast_exp2(float x) { return exp2f(x); }
 inline u32 duplicate(u16 bits) { return bits * 0x10001u; }
 inline u32 and_or(u32 a, u32 mask, u32 b) { return (a & mask) | b; }

@@ -164,11 +164,11 @@ def test_generation_never_runs_op_by_op(uncompiled, length):
     assert {*counters["prompt"], *counters["step"]} == {"traces", "replays"}
 
 
-@pytest.mark.parametrize("key", [np.s_[:, -1], np.s_[:, -1, :], np.s_[0, 19], np.s_[..., -1:, :], np.s_[0, -1, :5]])
+@pytest.mark.parametrize("key", [np.s_[:, -1], np.s_[:, -1, :], np.s_[0, 69], np.s_[..., -1:, :], np.s_[0, -1, :5]])
 def test_the_last_logits_are_read_alone(fresh, key):
     pair = fresh("gemma2")
     pair.prompts(3)
-    logits = pair.model(tiny_models.tokens(1, 20), cache=pair.cache)
+    logits = pair.model(tiny_models.tokens(1, 70), cache=pair.cache)
     last = exact(logits[key])
     assert not is_computed(logits)
     np.testing.assert_array_equal(last, exact(logits)[key])
@@ -176,7 +176,7 @@ def test_the_last_logits_are_read_alone(fresh, key):
 
 def test_logits_that_were_changed_in_place_are_read_as_changed(fresh):
     pair = fresh("llama")
-    logits = pair.model(tiny_models.tokens(1, 20), cache=pair.cache)
+    logits = pair.model(tiny_models.tokens(1, 70), cache=pair.cache)
     before = exact(logits[:, -1])
     logits += 1
     np.testing.assert_array_equal(exact(logits[:, -1]), (before + 1).astype(np.float32))

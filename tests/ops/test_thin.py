@@ -15,6 +15,7 @@ from backend_cuda.runtime import device
         (mx.bfloat16, mx.float16, 2056, (0, 0, 0), (16, 2, 40)),
         (mx.float16, mx.float16, 16, (32, 0, 16), (300, 2, 256)),
         (mx.bfloat16, mx.bfloat16, 72, (0,), (128,)),
+        (mx.float32, mx.float16, 264, (0,), (16,)),
         (mx.float16, mx.bfloat16, 64, (8,), (33,)),
     ],
 )
@@ -31,3 +32,11 @@ def test_results_lie_side_by_side(kernels, x_dtype, dtype, k, x_columns, widths)
         expected = exact(x.astype(dtype))[:, x_column : x_column + k] @ exact(matrix).T
         got = exact(out)[:tokens, column : column + len(matrix)]
         np.testing.assert_allclose(got, expected, rtol=float(mx.finfo(dtype).eps), atol=1e-3)
+
+
+def test_a_wide_product_keeps_float32_s_precision(main_kernels):
+    x, matrix = normal((33, 1536), mx.float32), normal((40, 1536), mx.bfloat16, seed=2)
+    op = thin.ThinProducts(mx.float32, mx.bfloat16, 1536, 1536, (0,), (40,), is_wide=True)
+    [out] = op.launch([mx.array([33]), x, matrix], 64, device.target())
+    expected = exact(x) @ exact(matrix).T
+    assert np.linalg.norm(exact(out)[:33] - expected) < 1e-6 * np.linalg.norm(expected)

@@ -84,5 +84,7 @@ def combine(kind: str) -> str:
 
 
 def elementwise(name: str, operands: list[str], dtype: mx.Dtype) -> str:
+    if name == "divide" and dtype == mx.bfloat16:
+        return converted("divide_bf16({}, {})".format(*operands), dtype)
     text = (_FLOAT_MAPS.get(name, _MAPS[name]) if dtype in FLOATS else _MAPS[name]).format(*operands)
     return text if name in _EXACT else converted(text, dtype)

@@ -16,6 +16,7 @@ from backend_cuda.compiler.prompt import sizes
 from backend_cuda.compiler.prompt.sizes import Lengths
 from backend_cuda.ops import gated_delta, last_row
 from backend_cuda.ops.numbers import on_device
+from backend_cuda.tuning.prompt import MAX_WHOLE_HEAD_TOKENS
 
 
 class Eager(ABC):
@@ -49,9 +50,9 @@ class Head(Eager):
 
     def __call__(self, arrays: list[mx.array], lengths: Lengths) -> Sequence[mx.array]:
         x, *others = arrays
+        if lengths.tokens <= MAX_WHOLE_HEAD_TOKENS:
+            return [self._logits(arrays, lengths)]
         last = self._logits([x[..., -1:, :], *others], Lengths([1]))
-        if lengths.tokens == 1:
-            return [last]
         return [last_row.with_last_row(self._logits(arrays, lengths), last)]
 
     def _logits(self, arrays: list[mx.array], lengths: Lengths) -> mx.array:

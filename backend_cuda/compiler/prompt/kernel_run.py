@@ -1,28 +1,23 @@
 """Kernels that follow each other in a prompt, with no eager launch between them."""
 
-from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import mlx.core as mx
+import numpy as np
 
 from backend_cuda.compiler.prompt.launches import Bound, Launch
-from backend_cuda.runtime import mlx_stream
+from backend_cuda.runtime import direct, mlx_stream
 from backend_cuda.runtime.addresses import Addresses
-from backend_cuda.runtime.direct import LaunchList
 from backend_cuda.runtime.launch import Call, Placeholder, Shape
 from backend_cuda.runtime.probe import Gpu
-from backend_cuda.tuning.prompt import MAX_LAUNCH_LISTS
+from backend_cuda.tuning import prompt as tuning
 
 
-@dataclass
-class Bucket:
-    """What the runs of one call share."""
-
+class Bucket(NamedTuple):
     max_tokens: int
     bound: Mapping[Any, Bound]
     """By op."""
-    scratch: mx.array | None = None
 
 
 class LazyRun:
@@ -33,21 +28,24 @@ class LazyRun:
         made = {slot for each in launches for slot in each.outputs}
         read = dict.fromkeys(slot for each in launches for slot in each.inputs if slot not in made)
         self.inputs = [slot for slot in read if slot not in weights]
+        """In the order of their first use, as the outputs are."""
         self._weights = {slot: weights[slot] for slot in read if slot in weights}
 
     def __call__(self, arrays: Sequence[mx.array], bucket: Bucket) -> Sequence[mx.array]:
-        return self._run(self._weights | dict(zip(self.inputs, arrays, strict=True)), bucket)
-
-    def _run(self, values: dict[int, Any], bucket: Bucket) -> list[Any]:
-        for op, inputs, outputs, *_ in self._launches:
-            values.update(zip(outputs, bucket.bound[op].run([values[slot] for slot in inputs]), strict=True))
+        values = self._weights | dict(zip(self.inputs, arrays, strict=True))
+        _run(self._launches, values, bucket)
         return [values[slot] for slot in self.outputs]
 
 
-class _Recorded(NamedTuple):
-    launch: LaunchList
+class _Stage(NamedTuple):
+    """Launches, the inputs that no earlier stage reads, and the run's outputs among theirs."""
+
+    launch: direct.LaunchList
+    inputs: slice
     shapes: list[Shape]
     dtypes: list[mx.Dtype]
+    entries: np.ndarray
+    """Of those inputs and outputs, in the table of addresses."""
 
 
 class DirectRun(LazyRun):
@@ -68,9 +66,9 @@ class DirectRun(LazyRun):
     ) -> None:
         super().__init__(launches, outputs, weights)
         self._gpu = gpu
-        self._is_buffer = [slot in buffers for slot in self.inputs]
-        self._addresses = Addresses(list(self._weights.values()), gpu)
-        self._recorded: dict[tuple[int, ...], _Recorded] = {}
+        self._buffers = [i for i, slot in enumerate(self.inputs) if slot in buffers]
+        self._locate_weights()
+        self._recorded: dict[tuple[int, ...], list[_Stage]] = {}
         """By the bucket and the KV buffers' capacities."""
 
     def __del__(self) -> None:
@@ -79,28 +77,65 @@ class DirectRun(LazyRun):
             mx.eval(self._last)
 
     def __call__(self, arrays: Sequence[mx.array], bucket: Bucket) -> Sequence[mx.array]:
-        pairs = list(zip(arrays, self._is_buffer, strict=True))
-        key = bucket.max_tokens, *(x.shape[2] for x, is_buffer in pairs if is_buffer)
-        if (recorded := self._recorded.get(key)) is None:
-            if len(self._recorded) >= MAX_LAUNCH_LISTS:
+        key = bucket.max_tokens, *[arrays[i].shape[2] for i in self._buffers]
+        if (stages := self._recorded.get(key)) is None:
+            if len(self._recorded) >= tuning.MAX_LAUNCH_LISTS:
                 self._recorded.clear()
-            recorded = self._recorded[key] = self._record(arrays, bucket)
-        launch, shapes, dtypes = recorded
+            stages = self._recorded[key] = self._record(arrays, bucket)
         if not self._addresses.hold():
-            self._addresses = Addresses(self._addresses.arrays, self._gpu)
-        inputs = [x if is_buffer else mx.contiguous(x) for x, is_buffer in pairs]
-        if bucket.scratch is None or bucket.scratch.nbytes < launch.scratch_bytes:
-            bucket.scratch = mlx_stream.uninitialized(launch.scratch_bytes, self._gpu)
-        with mlx_stream.borrowed([bucket.scratch, *inputs], shapes, dtypes, self._gpu) as loan:
-            scratch, *others = loan.addresses
-            launch(loan.stream, [*others, *self._addresses.values, scratch])
-        *outputs, self._last = loan.outputs
+            self._locate_weights()
+        table, loan = self._table.copy(), mlx_stream.Loan(self._gpu)
+        try:
+            for launch, inputs, shapes, dtypes, entries in stages:
+                table[entries] = loan.prepare(arrays[inputs], shapes, dtypes)
+                launch(loan.stream, table)
+        finally:
+            ended = loan.end()
+        _scratch, *outputs, self._last = ended
         return outputs
 
-    def _record(self, arrays: Sequence[mx.array], bucket: Bucket) -> _Recorded:
+    def _locate_weights(self) -> None:
+        """The table of addresses has the weights first."""
+        found = Addresses(list(self._weights.values()), self._gpu)
+        self._table = np.array(found.values + [0] * (len(self.inputs) + len(self.outputs) + 2), np.int64)
+        self._addresses = found
+
+    def _record(self, arrays: Sequence[mx.array], bucket: Bucket) -> list[_Stage]:
         calls: list[Call] = []
-        inputs = [Placeholder(x.shape, x.dtype, calls) for x in arrays]
-        weights = [Placeholder(x.shape, x.dtype, calls) for x in self._weights.values()]
-        outputs = self._run(dict(zip((*self.inputs, *self._weights), (*inputs, *weights), strict=True)), bucket)
-        launch = LaunchList(calls, [*inputs, *outputs, *weights])
-        return _Recorded(launch, [x.shape for x in outputs], [x.dtype for x in outputs])
+        known = self._weights | dict(zip(self.inputs, arrays, strict=True))
+        values = {slot: Placeholder(x.shape, x.dtype, calls) for slot, x in known.items()}
+        parts = []
+        for launches in _stages(self._launches):
+            start = len(calls)
+            _run(launches, values, bucket)
+            parts.append((calls[start:], {slot for each in launches for slot in (*each.inputs, *each.outputs)}))
+        layout = direct.Layout(calls, [values[slot] for slot in (*known, *self.outputs)])
+        scratch = Placeholder((layout.scratch_bytes // direct.ALIGNMENT + 1, direct.ALIGNMENT), mx.uint8, calls)
+        layout.places[scratch] = layout.scratch, 0
+
+        stages, seen, taken = list[_Stage](), set[int](), 0
+        for own_calls, slots in parts:
+            new, seen = slots - seen, seen | slots
+            inputs = [values[slot] for slot in self.inputs if slot in new]
+            outputs = [scratch] * (not stages) + [values[slot] for slot in self.outputs if slot in new]
+            entries = np.array([layout.places[each][0] for each in (*inputs, *outputs)], np.intp)
+            shapes, dtypes = [each.shape for each in outputs], [each.dtype for each in outputs]
+            launch = direct.LaunchList(own_calls, layout)
+            stages.append(_Stage(launch, slice(taken, taken + len(inputs)), shapes, dtypes, entries))
+            taken += len(inputs)
+        return stages
+
+
+def _run(launches: Sequence[Launch], values: dict[int, Any], bucket: Bucket) -> None:
+    for op, inputs, outputs, *_ in launches:
+        values.update(zip(outputs, bucket.bound[op].run([values[slot] for slot in inputs]), strict=True))
+
+
+def _stages(launches: Sequence[Launch]) -> Iterator[Sequence[Launch]]:
+    """Cut the launches into stages of ever more layers."""
+    start, layers, next_cut = 0, 0, tuning.FIRST_STAGE_LAYERS
+    for end, each in enumerate(launches, 1):
+        layers += each.ends_layer
+        if layers == next_cut or end == len(launches):
+            yield launches[start:end]
+            start, next_cut = end, next_cut * tuning.STAGE_GROWTH

@@ -9,9 +9,11 @@ import mlx.core as mx
 
 from backend_cuda.compiler.prompt.eager import Eager
 from backend_cuda.compiler.prompt.row_kernel import RowKernel
+from backend_cuda.compiler.prompt.tiled import TiledLaunch
 from backend_cuda.ops.attention import CausalAttention
 from backend_cuda.ops.gated_delta import DeltaScan
 from backend_cuda.ops.gemm import BoundGemm, Gemm
+from backend_cuda.ops.product import HiLoSplit
 from backend_cuda.ops.thin import ThinProducts
 from backend_cuda.runtime.launch import Kernel
 from backend_cuda.runtime.probe import Gpu
@@ -30,12 +32,12 @@ class GemmLaunch:
 
 @dataclass(frozen=True)
 class RoutingLaunch:
-    """It groups routes by expert, for this GEMM and for any other with as many experts."""
+    """It groups routes by expert, for this product and for any other like it with as many experts."""
 
-    gemm: Gemm
+    product: Gemm | TiledLaunch
 
 
-KernelOp = RowKernel | GemmLaunch | RoutingLaunch | ThinProducts | CausalAttention | DeltaScan
+KernelOp = RowKernel | GemmLaunch | TiledLaunch | HiLoSplit | RoutingLaunch | ThinProducts | CausalAttention | DeltaScan
 
 
 class Launch(NamedTuple):
@@ -63,12 +65,17 @@ def bind(op: KernelOp, max_tokens: int, gpu: Gpu) -> Bound:
     if isinstance(op, ThinProducts):
         return Bound([op.kernel(gpu)], lambda arrays: op.launch(arrays, max_tokens, gpu))
     if isinstance(op, RoutingLaunch):
-        routing = op.gemm.bind(max_tokens, gpu).routing
+        routing = op.product.bind(max_tokens, gpu).routing
         assert routing
         return Bound([routing.kernel], lambda arrays: routing(arrays[1], arrays[0]))
     if isinstance(op, GemmLaunch):
         gemm = op.gemm.bind(max_tokens, gpu)
         return Bound([gemm.kernel], partial(_multiply, gemm, op.weights))
+    if isinstance(op, TiledLaunch):
+        product = op.bind(max_tokens, gpu)
+        return Bound([product.kernel], lambda arrays: product.launch([*arrays[1:], arrays[0]]))
+    if isinstance(op, HiLoSplit):
+        return Bound([op.kernel(gpu)], lambda arrays: op(arrays[1], arrays[0], max_tokens * op.per_token, gpu))
     if isinstance(op, CausalAttention):
         attention = op.bind(max_tokens, gpu)
         return Bound(attention.kernels, partial(_attend, attention, op.sinks))

@@ -5,7 +5,7 @@ kernel computes those from whatever is stored already.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from itertools import count
 from math import prod
 from typing import Any, NamedTuple
@@ -18,6 +18,7 @@ from backend_cuda.compiler.prompt.launches import INTEGERS, GemmLaunch, KernelOp
 from backend_cuda.compiler.prompt.products import Products, find_products, packed_weights
 from backend_cuda.compiler.prompt.row_kernel import Operand, Order, RowKernel
 from backend_cuda.compiler.prompt.thin import Thin, find_thin
+from backend_cuda.compiler.prompt.tiled import TiledLaunch
 from backend_cuda.ops.gemm import Gemm
 from backend_cuda.runtime.probe import Gpu
 
@@ -68,8 +69,8 @@ class Plan:
         self._arrays: dict[Node, int] = {}
         self._written: dict[Node, int] = {}
         """For each ``kv_append``, an output of the launch that makes it."""
-        self._tables: dict[tuple[int, int], int] = {}
-        """Routes that are grouped by expert already, so that a layer's products share them."""
+        self._prepared: dict[Hashable, list[int]] = {}
+        """Routing tables and hi/lo splits, which a layer's products share."""
         self._siblings = {node: own for own in appends for node in own}
         self._generated: dict[Any, RowKernel] = {}
         nodes = walk([*self._siblings, *states, *results])
@@ -140,6 +141,8 @@ class Plan:
     def _launch_products(self, products: Products) -> None:
         if (made := products.combined or products.members[0]) in self._stored or made in self._interleaved:
             return
+        if products.is_tiled:
+            return self._launch_tiled(products)
         indices = [products.routes] if products.routes else []
         if products.gemm.interleaved_x:
             routes = self._plain(indices)
@@ -148,7 +151,8 @@ class Plan:
         else:
             x, *routes = self._plain([products.x, *indices])
         weights = [node for member in products.members for node in packed_weights(member)]
-        inputs = [x, *self._plain([*weights, *products.extras]), *(self._table(each, products.gemm) for each in routes)]
+        tables = [self._once((each, products.gemm.experts), RoutingLaunch(products.gemm), each)[0] for each in routes]
+        inputs = [x, *self._plain([*weights, *products.extras]), *tables]
         [slot] = self._add(GemmLaunch(products.gemm, len(weights)), inputs, 1)
         if products.combined:
             return self._keep(made, slot, Order.INTERLEAVED if products.gemm.interleaved_out else Order.PLAIN)
@@ -158,17 +162,28 @@ class Plan:
             self._stored[member] = _Stored(slot, pitch, column, split_by=split_by)
             column += member.shape[-1]
 
-    def _table(self, routes: int, gemm: Gemm) -> int:
-        key = routes, gemm.experts
-        if key not in self._tables:
-            [self._tables[key]] = self._add(RoutingLaunch(gemm), [routes], 1)
-        return self._tables[key]
+    def _launch_tiled(self, products: Products) -> None:
+        assert self._gpu
+        op, [member] = TiledLaunch(products.gemm), products.members
+        x, *routes = self._plain([products.x, products.routes] if products.routes else [products.x])
+        row_scales: list[int] = []
+        if split := op.split(self._gpu):
+            x, *row_scales = self._once((split, x), split, x, outputs=2)
+        codes, *scales = self._plain(packed_weights(member))
+        tables = [self._once((each, op.gemm.experts, op.gemm.format), RoutingLaunch(op), each)[0] for each in routes]
+        [slot] = self._add(op, [x, codes, scales[0], scales[-1], *row_scales, *tables], 1)
+        self._keep(member, slot)
+
+    def _once(self, key: Hashable, op: KernelOp, operand: int, outputs: int = 1) -> list[int]:
+        if key not in self._prepared:
+            self._prepared[key] = self._add(op, [operand], outputs)
+        return self._prepared[key]
 
     def _launch_thin(self, thin: Thin) -> None:
         if thin.members[0] in self._stored:
             return
         [x] = [self._stored[thin.x].slot] if thin.is_chained else self._plain([thin.x])
-        [slot] = self._add(thin.op, [x, *self._plain([member.inputs[1] for member in thin.members])], 1)
+        [slot] = self._add(thin.op, [x, *self._plain(thin.weights)], 1)
         *columns, pitch = thin.op.columns
         for member, column in zip(thin.members, columns, strict=True):
             self._stored[member] = _Stored(slot, pitch, column)

@@ -12,6 +12,7 @@ from backend_cuda.compiler.ir.analysis import LAYOUT, ancestors
 from backend_cuda.compiler.ir.graph import Node, Op
 from backend_cuda.compiler.prompt import epilogue, sizes
 from backend_cuda.compiler.prompt.fusions import ELEMENTWISE, Readers, fits_a_row_kernel
+from backend_cuda.compiler.prompt.tiled import TiledLaunch
 from backend_cuda.ops.gemm import INTERLEAVED_BLOCK, MAX_MATRICES, Gemm
 from backend_cuda.runtime.probe import Gpu
 
@@ -30,21 +31,32 @@ class Products:
     """The weights that the epilogue reads."""
     is_sole_reader: bool = False
     """Whether x is read only interleaved, so that it need not be stored in its own order too."""
+    is_tiled: bool = False
+    """Whether it is a ``TiledLaunch`` instead, which has one member."""
 
 
 def find_products(nodes: Sequence[Node], outputs: Container[Node], readers: Readers, gpu: Gpu) -> list[Products]:
-    """Return the launches for all the quantized products that the GEMM takes."""
+    """Return the launches for all the quantized products that a kernel of the program takes."""
+    tiled = []
     siblings = defaultdict[Any, list[Products]](list)
     for node in nodes:
         single = _single_product(node)
         if single and single.gemm.supports(gpu):
             siblings[single.x, single.routes, replace(single.gemm, widths=())].append(single)
+        elif single and _is_tiled(single, gpu):
+            tiled.append(replace(single, is_tiled=True))
     found = []
     for singles in siblings.values():
         pairs, singles = _gated_pairs(singles, readers)
         found += [*pairs, *_side_by_side(singles, readers)]
     _interleave(found, outputs, readers)
-    return found
+    return found + tiled
+
+
+def _is_tiled(single: Products, gpu: Gpu) -> bool:
+    _, *scales = packed_weights(single.members[0])
+    is_typed = all(each.dtype == single.gemm.format.scale_dtype for each in scales)
+    return is_typed and TiledLaunch(single.gemm).supports(gpu)
 
 
 def packed_weights(product: Node) -> tuple[Node, ...]:

@@ -1,11 +1,12 @@
 """Replay a prompt's launches.
 
-The work that the caches need is queued a few layers at a time, while Python goes on. What only the results need stays
-lazy, so a caller who wants just the caches never pays for the last layer or the logits.
+The work that the caches need is queued while Python goes on. What only the results need stays lazy,
+so a caller who wants just the caches never pays for the last layer or the logits.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any
 
 import mlx.core as mx
@@ -130,7 +131,7 @@ class PromptRunner:
     def _queue(self, arrays: list[mx.array], in_flight: list[list[mx.array]], tokens: int) -> None:
         (mx.async_eval if self._gpu else mx.eval)(arrays)
         in_flight.append(arrays)
-        if len(in_flight) > tuning.RUNS_AHEAD:
+        if len(in_flight) > tuning.LAYERS_AHEAD:
             oldest = in_flight.pop(0)
             if tokens >= tuning.PACED_TOKENS:
                 mx.eval(oldest)
@@ -151,21 +152,7 @@ def _by_urgency(plan: Plan) -> tuple[list[Launch], list[Launch]]:
 
 
 def _runs(launches: Sequence[Launch]) -> Iterator[list[Launch]]:
-    """Group the kernels that follow each other, into ever more layers. Each eager launch is a run of its own."""
-    run: list[Launch] = []
-    layers, max_layers = 0, tuning.FIRST_RUN_LAYERS
-    for each in launches:
-        is_eager = isinstance(each.op, Eager)
-        if is_eager and run:
-            yield run
-            run, layers = [], 0
-        run.append(each)
-        layers += each.ends_layer
-        if layers == max_layers:
-            max_layers *= tuning.RUN_GROWTH
-        elif not is_eager:
-            continue
-        yield run
-        run, layers = [], 0
-    if run:
-        yield run
+    """Group the kernels that follow each other. Each eager launch is a run of its own."""
+    for is_eager, group in groupby(launches, lambda each: isinstance(each.op, Eager)):
+        run = list(group)
+        yield from [[each] for each in run] if is_eager else [run]

@@ -1,7 +1,7 @@
 // What the kernels for out[item] = x[lhs[item]] @ w[rhs[item]] have in common. Each item has m rows.
 //
 // Parameters: FORMAT; X and OUT, the types of x and out; HI_LO_PARTS, 0 for plain x, else the parts of a row
-// from split.cu.
+// from split.cu; PER_TOKEN.
 #include "formats.cuh"
 
 using Format = FORMAT;
@@ -19,11 +19,16 @@ struct Selector {
 
 // MLX spends time on each input, so a launch has only the OPTIONAL_INPUTS that it needs. They hide these.
 constexpr const u32 *lhs = nullptr, *rhs = nullptr, *routing_table = nullptr;
+constexpr const int* integers = nullptr;  // In a compiled prompt, m is PER_TOKEN times the first of these.
 constexpr const float *row_scales = nullptr, *global_scales = nullptr;
 #define PRODUCT_INPUTS const X *x, const u32 *codes, const Format::Scale *scales, const Format::Scale *biases OPTIONAL_INPUTS
 #define PRODUCT_SCALARS \
   int items, int m, int n, int lhs_repeat, int lhs_count, int rhs_repeat, int rhs_count, int globally_scaled
 #define PRODUCT_SELECTORS                                        \
+  if constexpr (PER_TOKEN > 0) {                                 \
+    if (!routing_table) m = PER_TOKEN * integers[0];             \
+    follow_earlier_kernels();                                    \
+  }                                                              \
   const Selector left{lhs, u32(lhs_repeat), u32(lhs_count)};     \
   const Selector right{rhs, u32(rhs_repeat), u32(rhs_count)};    \
   const auto output_scale = [&](u64 x_row, u32 matrix) {         \

@@ -1,10 +1,16 @@
-// The hi/lo split of each row of x into PARTS rows of f16. One block of THREADS per row. Parameters: X, PARTS, THREADS.
+// The hi/lo split of each row of x into PARTS rows of f16. One block of THREADS per row.
+//
+// Parameters: X, PARTS, THREADS; PER_TOKEN, which if not 0 gives the rows for each of integers[0] tokens.
 #include "gemm/split.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    KERNEL(const X* __restrict__ x, f16* __restrict__ parts, float* row_scales, int rows, int k) {
+    KERNEL(const X* __restrict__ x, const int* integers, f16* __restrict__ parts, float* row_scales, int rows, int k) {
   __shared__ float scratch[THREADS / 32];
   const u64 row = blockIdx.z * gridDim.y + blockIdx.y;
+  if constexpr (PER_TOKEN > 0) {
+    rows = PER_TOKEN * integers[0];
+    follow_earlier_kernels();
+  }
   if (row >= rows) return;
   x += row * k;
   float largest = 0;

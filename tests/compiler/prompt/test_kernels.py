@@ -14,6 +14,7 @@ from twins import Twins
 
 from backend_cuda.compiler.prompt.eager import Eager
 from backend_cuda.compiler.prompt.launches import GemmLaunch
+from backend_cuda.compiler.prompt.row_kernel import RowKernel
 from backend_cuda.engine.dispatch import steps_of
 from backend_cuda.ops.thin import ThinProducts
 
@@ -26,7 +27,7 @@ def on_gpu_only(*values):
     return pytest.param(*values, marks=pytest.mark.gpu)
 
 
-def check(model, dtype, lengths, make_cache=make_prompt_cache):
+def check(model, dtype, lengths, make_cache=make_prompt_cache, slack=1):
     """Rounding may send a few tokens to another expert, so most rows must be close, rather than all."""
     with mx.stream(mx.cpu):
         wide = copy.deepcopy(model)
@@ -39,10 +40,12 @@ def check(model, dtype, lengths, make_cache=make_prompt_cache):
         with tiny_models.on_the_cpu():
             expected = exact(wide(tokens, cache=wide_cache))
         errors += list(np.linalg.norm(got - expected, axis=-1)[0] / np.linalg.norm(expected, axis=-1)[0])
-        assert np.median(errors[-length:]) < TOLERANCES[dtype]
-    assert np.quantile(errors, 0.8) < 2 * TOLERANCES[dtype] and np.isfinite(errors).all()
+        assert np.median(errors[-length:]) < slack * TOLERANCES[dtype]
+    assert np.quantile(errors, 0.8) < 2 * slack * TOLERANCES[dtype] and np.isfinite(errors).all()
     assert Twins.counted("replays", "prompt") == len(lengths)
-    return [each for _, program in steps_of(model).programs.values() for each in program.runner.launches]
+    launches = [each for _, program in steps_of(model).programs.values() for each in program.runner.launches]
+    assert all("follow_earlier_kernels();" in each.op.text for each in launches if isinstance(each.op, RowKernel))
+    return launches
 
 
 @pytest.mark.parametrize(
@@ -50,8 +53,9 @@ def check(model, dtype, lengths, make_cache=make_prompt_cache):
     [
         ("gpt_oss", mx.float16),
         ("qwen3_5_moe", mx.float16),
+        ("qwen3_moe", mx.float32),
         on_gpu_only("llama", mx.bfloat16),
-        on_gpu_only("qwen3_moe", mx.bfloat16),
+        on_gpu_only("qwen3_moe", mx.float16),
         on_gpu_only("gemma3_text", mx.float16),
         on_gpu_only("gemma2", mx.float32),
         on_gpu_only("deepseek_v3", mx.float16),
@@ -74,7 +78,8 @@ def test_the_path_of_older_gpus(kernels, name):
 @pytest.mark.gpu
 def test_a_quantized_cache(main_kernels):
     model = tiny_models.build("llama", mx.float16, head_dim=64)
-    check(model, mx.float16, (20, 33), lambda model: [QuantizedKVCache(64, 8) for _ in model.layers])
+    # Rounding moves some keys and values across a step of their 8-bit codes.
+    check(model, mx.float16, (20, 33), lambda model: [QuantizedKVCache(64, 8) for _ in model.layers], slack=2)
 
 
 @pytest.mark.gpu

@@ -1,0 +1,52 @@
+"""Read MLX's own record of an array: where it lies, whether it is contiguous, and whether anything shares it.
+
+MLX has no function for these. Check :func:`are_readable` first.
+"""
+
+import ctypes
+import sys
+from functools import cache
+
+import mlx.core as mx
+
+from backend_cuda.runtime import addresses
+from backend_cuda.runtime.tracing import native
+
+# Indices of 8-byte words.
+_DATA, _OFFSET, _FLAGS = addresses.DATA // 8, addresses.OFFSET // 8, 38  # In MLX's ArrayDesc.
+_CONTROL_BLOCK, _COUNTS = 1, 1  # In libstdc++'s shared_ptr, and in that block.
+_ROW_CONTIGUOUS = 0b10
+_USE_COUNT = 0xFFFFFFFF
+
+_words = (ctypes.c_int64 * (sys.maxsize // 8)).from_address(0)
+"""All of the process's memory. Indexing it is several times faster than making a ctypes object for each read."""
+
+
+@cache
+def are_readable() -> bool:
+    """Say whether this MLX lays its records out as expected."""
+    matrix = mx.array([[1, 2], [3, 4]])
+    try:
+        addresses.records([matrix])
+    except OSError:
+        return False
+    return is_unshared(matrix) and address_of(matrix) is not None and not is_unshared(matrix.__copy__())
+
+
+def address_of(array: mx.array) -> int | None:
+    """Return where an array that is queued or computed lies, if its rows are contiguous. The host's reads move it."""
+    record = _words[native(array) >> 3] >> 3
+    if not _words[record + _FLAGS] & _ROW_CONTIGUOUS:
+        return None
+    buffer = _words[_words[record + _DATA] >> 3]
+    return int(_words[buffer >> 3] + _words[record + _OFFSET]) if buffer else 0
+
+
+def is_unshared(array: mx.array) -> bool:
+    """Say whether no other array of MLX's, no graph and no queued kernel uses a computed array or its buffer.
+
+    MLX asks the same before it lets an op write into its input.
+    """
+    handle = native(array) >> 3
+    pointers = handle, (_words[handle] >> 3) + _DATA
+    return all(_words[(_words[each + _CONTROL_BLOCK] >> 3) + _COUNTS] & _USE_COUNT == 1 for each in pointers)
