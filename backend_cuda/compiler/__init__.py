@@ -1,1 +1,1 @@
-"""Trace a decode step, fuse it and replay it. Knows graphs, not model names."""
+"""Trace a decode step or a prompt, fuse it and replay it. Knows graphs, not model names."""

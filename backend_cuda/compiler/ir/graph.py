@@ -1,4 +1,4 @@
-"""The graph of one decode step: what the tracer produces, and what the reference and the kernel generator run.
+"""The graph of a decode step or a prompt: what the tracer makes, and what the reference and the planners take.
 
 Shapes are static, every node has one result, axes are never negative, and nothing broadcasts or promotes implicitly.
 
