@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pytest
+from mlx_lm.models.qwen3_5 import Qwen3_5TextModel
 from processes import TESTS, run
 from sharded_rank import STEPS
 
@@ -16,7 +17,8 @@ CASES = [
     *(f"{name}:tensor:1:" for name in ("llama", "deepseek_v3", "qwen3_5")),
     *(f"llama:tensor:1:{mishap}" for mishap in ("disagrees", "changes")),
     "llama:tensor:3:declines",
-    *(f"{name}:pipeline:1:" for name in ("deepseek_v3", "qwen3_5")),
+    "deepseek_v3:pipeline:1:",
+    *(["qwen3_5:pipeline:1:"] if hasattr(Qwen3_5TextModel, "pipeline") else []),  # mlx-lm has it from 0.32.
     *(f":function::{mishap}" for mishap in ("", "declines", "disagrees")),
 ]
 REPLAYS = {"": STEPS, "changes": 2, "declines": 0, "disagrees": 0}

@@ -11,6 +11,7 @@ from backend_cuda.compiler.ir.graph import Op, Unsupported
 from backend_cuda.compiler.ir.verify import verify
 from backend_cuda.compiler.passes import layout
 from backend_cuda.compiler.passes.rewrite import Rule, rewrite
+from backend_cuda.compiler.prompt.planner import Plan
 from backend_cuda.compiler.prompt.runner import PromptRunner
 from backend_cuda.compiler.prompt.sizes import check_constants, check_sizes
 from backend_cuda.engine.trees import FlatFunction, unflatten
@@ -48,7 +49,7 @@ class PromptProgram:
             raise Unsupported("a prompt that is shorter than the slices that the model takes of it")
         verify(self.outputs)
         self.tree, self._specs, self._states = function.result_tree, traced.specs, traced.states
-        self.runner = PromptRunner(traced.appends, states, results, first_argument, gpu)
+        self.runner = PromptRunner(Plan(traced.appends, states, results, first_argument, gpu), gpu)
 
     def run(
         self, session: PromptSession, arrays: list[mx.array], cache: Any, is_current: Callable[[], bool] | None = None

@@ -16,7 +16,7 @@ import numpy as np
 from backend_cuda.runtime import device
 from backend_cuda.runtime.counters import count
 from backend_cuda.runtime.jit import Image
-from backend_cuda.runtime.launch import Call, Placeholder, ceil_div
+from backend_cuda.runtime.launch import KernelCall, Placeholder, ceil_div
 
 ALIGNMENT = 256
 _FIRST_TO_OVERLAP = 90
@@ -30,14 +30,14 @@ _OVERLAP = (ctypes.c_uint32 * 18)(6, 0, 1)
 _MAX_DYNAMIC_SHARED_BYTES = 8
 
 
-class Layout:
+class MemoryPlan:
     """Where each array of some calls lies: at an entry of a table of addresses, plus an offset.
 
     The table has the ``external`` arrays, then a scratch buffer that holds all others, and then zero. In that buffer,
     each array takes over from a dead one of its size.
     """
 
-    def __init__(self, calls: Sequence[Call], external: Sequence[Placeholder]) -> None:
+    def __init__(self, calls: Sequence[KernelCall], external: Sequence[Placeholder]) -> None:
         self.places = {array: (entry, 0) for entry, array in enumerate(external)}
         self.scratch, self.zero, self.scratch_bytes = len(external), len(external) + 1, 0
         last_use = {array: i for i, call in enumerate(calls) for array in (*call.inputs, *call.outputs)}
@@ -57,12 +57,12 @@ class Layout:
 
 
 class LaunchList:
-    def __init__(self, calls: Sequence[Call], layout: Layout) -> None:
+    def __init__(self, calls: Sequence[KernelCall], memory: MemoryPlan) -> None:
         arguments, self._starts = list[tuple[int, int]](), list[int]()
         for call in calls:
             self._starts.append(8 * len(arguments))
-            arguments += [layout.places[array] for array in (*call.inputs, *call.outputs)]
-            arguments += [(layout.zero, _bits(scalar)) for scalar in call.scalars]
+            arguments += [memory.places[array] for array in (*call.inputs, *call.outputs)]
+            arguments += [(memory.zero, _bits(scalar)) for scalar in call.scalars]
         self._entries, self._offsets = np.array(arguments, np.int64).T.copy()
         self._configs = np.array([_config(call, is_first=i == 0) for i, call in enumerate(calls)], _CONFIG)
         index = device.index()
@@ -88,7 +88,7 @@ def _bits(scalar: int | float) -> int:
     return struct.unpack("i", struct.pack("f", scalar))[0] if type(scalar) is float else int(scalar)
 
 
-def _config(call: Call, is_first: bool) -> tuple[Any, ...]:
+def _config(call: KernelCall, is_first: bool) -> tuple[Any, ...]:
     """The first kernel waits for all earlier work, so each may read what was there before the list at once."""
     overlaps = not is_first and call.kernel.gpu.arch >= _FIRST_TO_OVERLAP
     return (*call.blocks, 1, 1)[:3], (call.threads, 1, 1), call.shared, 0, ctypes.addressof(_OVERLAP), overlaps

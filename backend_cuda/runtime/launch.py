@@ -82,14 +82,14 @@ class Placeholder:
 
     shape: Shape
     dtype: mx.Dtype
-    calls: list["Call"]
+    calls: list["KernelCall"]
 
     @cached_property
     def nbytes(self) -> int:
         return int(prod(self.shape) * self.dtype.size)
 
 
-class Call(NamedTuple):
+class KernelCall(NamedTuple):
     kernel: "Kernel"
     inputs: Sequence[Placeholder]
     outputs: Sequence[Placeholder]
@@ -123,7 +123,7 @@ class Kernel:
         """Return the outputs. ``options`` are those of :meth:`_node`."""
         if inputs and type(first := inputs[0]) is Placeholder:
             outputs = [Placeholder(*spec, first.calls) for spec in zip(shapes, dtypes, strict=True)]
-            first.calls.append(Call(self, inputs, outputs, scalars, **options))
+            first.calls.append(KernelCall(self, inputs, outputs, scalars, **options))
             return outputs
         return self._launch(self._node(shapes, dtypes, scalars, **options), inputs)
 

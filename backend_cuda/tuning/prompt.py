@@ -6,10 +6,10 @@ which take seconds to compile, and blocks past the real count leave at once."""
 
 MIN_DIRECT_LAUNCHES = 10
 """Borrowing MLX's stream costs the host about as much as this many of MLX's nodes."""
-FIRST_STAGE_LAYERS = 3
-STAGE_GROWTH = 3
-"""A stage starts only once MLX has queued its inputs and allocated its outputs. So the first is short, and the GPU
-works on each while the host prepares the next."""
+FIRST_CHUNK_LAYERS = 3
+CHUNK_GROWTH = 3
+"""A chunk of launches starts only once MLX has queued its inputs and allocated its outputs. So the first is short,
+and the GPU works on each while the host prepares the next."""
 MAX_LAUNCH_LISTS = 64
 """That a run keeps, one for each bucket and capacity of KV buffers. Making one again takes milliseconds."""
 

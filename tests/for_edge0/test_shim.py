@@ -19,6 +19,7 @@ STAND_IN = {
         """,
     "bystander": "import os; saw = os.environ['EDGE0_BACKEND']",
     "backends/mlx/_impl/bailing_hybrid": _MODEL,
+    "backends/mlx/_impl/qwen3_5": "",
     "backends/mlx/_impl/qwen3_next": _MODEL,
     "streaming/install": """
         class StreamingSwitchGLU:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from backend_cuda.runtime import direct, jit
-from backend_cuda.runtime.launch import Call, Placeholder
+from backend_cuda.runtime.launch import KernelCall, Placeholder
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -17,15 +17,15 @@ def test_arrays_that_live_together_lie_apart(seed):
     for _ in range(60):
         inputs = list(rng.choice(arrays[-6:], 2))
         outputs = [Placeholder((int(rng.choice([10, 700])),), mx.float32, calls) for _ in range(rng.integers(1, 3))]
-        calls.append(Call(None, inputs, outputs, (), (1,), 1))
+        calls.append(KernelCall(None, inputs, outputs, (), (1,), 1))
         arrays += outputs
-    layout, internal = direct.Layout(calls, [arrays[0], arrays[-1]]), arrays[1:-1]
+    memory, internal = direct.MemoryPlan(calls, [arrays[0], arrays[-1]]), arrays[1:-1]
     uses = {x: [i for i, call in enumerate(calls) if x in (*call.inputs, *call.outputs)] for x in internal}
-    starts = {x: layout.places[x][1] for x in internal}
+    starts = {x: memory.places[x][1] for x in internal}
     for earlier, later in combinations(internal, 2):
         if uses[later][0] <= uses[earlier][-1]:
             assert starts[earlier] + earlier.nbytes <= starts[later] or starts[later] + later.nbytes <= starts[earlier]
-    assert max(starts[x] + x.nbytes for x in internal) <= layout.scratch_bytes < sum(x.nbytes for x in internal) / 3
+    assert max(starts[x] + x.nbytes for x in internal) <= memory.scratch_bytes < sum(x.nbytes for x in internal) / 3
 
 
 def test_each_kernel_of_a_prompt_waits_for_the_one_before():

@@ -9,7 +9,7 @@ import numpy as np
 from backend_cuda.compiler.prompt.launches import Bound, Launch
 from backend_cuda.runtime import direct, mlx_stream
 from backend_cuda.runtime.addresses import Addresses
-from backend_cuda.runtime.launch import Call, Placeholder, Shape
+from backend_cuda.runtime.launch import KernelCall, Placeholder, Shape
 from backend_cuda.runtime.probe import Gpu
 from backend_cuda.tuning import prompt as tuning
 
@@ -37,8 +37,8 @@ class LazyRun:
         return [values[slot] for slot in self.outputs]
 
 
-class _Stage(NamedTuple):
-    """Launches, the inputs that no earlier stage reads, and the run's outputs among theirs."""
+class _Chunk(NamedTuple):
+    """Launches, the inputs that no earlier chunk reads, and the run's outputs among theirs."""
 
     launch: direct.LaunchList
     inputs: slice
@@ -68,7 +68,7 @@ class DirectRun(LazyRun):
         self._gpu = gpu
         self._buffers = [i for i, slot in enumerate(self.inputs) if slot in buffers]
         self._locate_weights()
-        self._recorded: dict[tuple[int, ...], list[_Stage]] = {}
+        self._recorded: dict[tuple[int, ...], list[_Chunk]] = {}
         """By the bucket and the KV buffers' capacities."""
 
     def __del__(self) -> None:
@@ -78,15 +78,15 @@ class DirectRun(LazyRun):
 
     def __call__(self, arrays: Sequence[mx.array], bucket: Bucket) -> Sequence[mx.array]:
         key = bucket.max_tokens, *[arrays[i].shape[2] for i in self._buffers]
-        if (stages := self._recorded.get(key)) is None:
+        if (chunks := self._recorded.get(key)) is None:
             if len(self._recorded) >= tuning.MAX_LAUNCH_LISTS:
                 self._recorded.clear()
-            stages = self._recorded[key] = self._record(arrays, bucket)
+            chunks = self._recorded[key] = self._record(arrays, bucket)
         if not self._addresses.hold():
             self._locate_weights()
         table, loan = self._table.copy(), mlx_stream.Loan(self._gpu)
         try:
-            for launch, inputs, shapes, dtypes, entries in stages:
+            for launch, inputs, shapes, dtypes, entries in chunks:
                 table[entries] = loan.prepare(arrays[inputs], shapes, dtypes)
                 launch(loan.stream, table)
         finally:
@@ -100,30 +100,30 @@ class DirectRun(LazyRun):
         self._table = np.array(found.values + [0] * (len(self.inputs) + len(self.outputs) + 2), np.int64)
         self._addresses = found
 
-    def _record(self, arrays: Sequence[mx.array], bucket: Bucket) -> list[_Stage]:
-        calls: list[Call] = []
+    def _record(self, arrays: Sequence[mx.array], bucket: Bucket) -> list[_Chunk]:
+        calls: list[KernelCall] = []
         known = self._weights | dict(zip(self.inputs, arrays, strict=True))
         values = {slot: Placeholder(x.shape, x.dtype, calls) for slot, x in known.items()}
         parts = []
-        for launches in _stages(self._launches):
+        for launches in _chunks(self._launches):
             start = len(calls)
             _run(launches, values, bucket)
             parts.append((calls[start:], {slot for each in launches for slot in (*each.inputs, *each.outputs)}))
-        layout = direct.Layout(calls, [values[slot] for slot in (*known, *self.outputs)])
-        scratch = Placeholder((layout.scratch_bytes // direct.ALIGNMENT + 1, direct.ALIGNMENT), mx.uint8, calls)
-        layout.places[scratch] = layout.scratch, 0
+        memory = direct.MemoryPlan(calls, [values[slot] for slot in (*known, *self.outputs)])
+        scratch = Placeholder((memory.scratch_bytes // direct.ALIGNMENT + 1, direct.ALIGNMENT), mx.uint8, calls)
+        memory.places[scratch] = memory.scratch, 0
 
-        stages, seen, taken = list[_Stage](), set[int](), 0
+        chunks, seen, taken = list[_Chunk](), set[int](), 0
         for own_calls, slots in parts:
             new, seen = slots - seen, seen | slots
             inputs = [values[slot] for slot in self.inputs if slot in new]
-            outputs = [scratch] * (not stages) + [values[slot] for slot in self.outputs if slot in new]
-            entries = np.array([layout.places[each][0] for each in (*inputs, *outputs)], np.intp)
+            outputs = [scratch] * (not chunks) + [values[slot] for slot in self.outputs if slot in new]
+            entries = np.array([memory.places[each][0] for each in (*inputs, *outputs)], np.intp)
             shapes, dtypes = [each.shape for each in outputs], [each.dtype for each in outputs]
-            launch = direct.LaunchList(own_calls, layout)
-            stages.append(_Stage(launch, slice(taken, taken + len(inputs)), shapes, dtypes, entries))
+            launch = direct.LaunchList(own_calls, memory)
+            chunks.append(_Chunk(launch, slice(taken, taken + len(inputs)), shapes, dtypes, entries))
             taken += len(inputs)
-        return stages
+        return chunks
 
 
 def _run(launches: Sequence[Launch], values: dict[int, Any], bucket: Bucket) -> None:
@@ -131,11 +131,11 @@ def _run(launches: Sequence[Launch], values: dict[int, Any], bucket: Bucket) -> 
         values.update(zip(outputs, bucket.bound[op].run([values[slot] for slot in inputs]), strict=True))
 
 
-def _stages(launches: Sequence[Launch]) -> Iterator[Sequence[Launch]]:
-    """Cut the launches into stages of ever more layers."""
-    start, layers, next_cut = 0, 0, tuning.FIRST_STAGE_LAYERS
+def _chunks(launches: Sequence[Launch]) -> Iterator[Sequence[Launch]]:
+    """Cut the launches into chunks of ever more layers."""
+    start, layers, next_cut = 0, 0, tuning.FIRST_CHUNK_LAYERS
     for end, each in enumerate(launches, 1):
         layers += each.ends_layer
         if layers == next_cut or end == len(launches):
             yield launches[start:end]
-            start, next_cut = end, next_cut * tuning.STAGE_GROWTH
+            start, next_cut = end, next_cut * tuning.CHUNK_GROWTH

@@ -12,7 +12,6 @@ from typing import Any
 import mlx.core as mx
 
 from backend_cuda.compiler import weights
-from backend_cuda.compiler.ir.graph import Node
 from backend_cuda.compiler.prompt import launches
 from backend_cuda.compiler.prompt.eager import Eager
 from backend_cuda.compiler.prompt.kernel_run import Bucket, DirectRun, LazyRun
@@ -40,15 +39,8 @@ def bucket(tokens: int) -> int:
 
 
 class PromptRunner:
-    def __init__(
-        self,
-        appends: Sequence[Sequence[Node]],
-        states: Sequence[Node],
-        results: Sequence[Node],
-        first_argument: int,
-        gpu: Gpu | None,
-    ) -> None:
-        plan, self._gpu = Plan(appends, states, results, first_argument, gpu), gpu
+    def __init__(self, plan: Plan, gpu: Gpu | None) -> None:
+        self._gpu = gpu
         self._inputs, self._states, self._results = plan.inputs, plan.states, plan.results
         self._constants = {slot: node.attrs["array"] for slot, node in plan.weights.items()}
         self._kernel_weights: dict[int, mx.array] = {}

@@ -29,10 +29,10 @@ def turns(model, lengths=(11, 3), between=lambda cache: None):
     return list(map(exact, results))
 
 
-def test_stages_give_the_bits_of_nodes(main_kernels, monkeypatch):
+def test_chunks_give_the_bits_of_nodes(main_kernels, monkeypatch):
     runs, call = [], DirectRun.__call__
     monkeypatch.setattr(DirectRun, "__call__", lambda *arguments: runs.append(1) or call(*arguments))
-    monkeypatch.setattr(tuning, "FIRST_STAGE_LAYERS", 1)
+    monkeypatch.setattr(tuning, "FIRST_CHUNK_LAYERS", 1)
     direct = turns(build())
     assert len(runs) == 2
     monkeypatch.setattr(mlx_stream, "can_borrow", lambda gpu: False)
