@@ -304,7 +304,7 @@ class Plan:
         elif node.op == Op.KV_APPEND:
             self._write(node)
             inputs = [self._input(node), self._written[node]]
-            [slot] = self._add(eager.RowsInUse(node.shape[2]), inputs, 1, uses_kv=True, ends_layer=True)
+            [slot] = self._add(eager.RowsInUse(node.shape[2]), inputs, 1, uses_kv=True)
         elif self._comes_from_a_kernel(node):
             [slot] = self._plain([node])
             if sizes.varying_axes(node):
@@ -329,7 +329,8 @@ class Plan:
         inputs = list(map(self._array, eager.operands(node)))
         results = self._results_of(node)
         uses_kv = any(sizes.is_as_long_as_a_cache(each) for each in node.inputs)
-        ends_layer = node.op in (Op.DELTA_SCAN, Op.CALL)
+        attends = uses_kv and not sizes.is_as_long_as_a_cache(node)
+        ends_layer = attends or node.op in (Op.DELTA_SCAN, Op.CALL)
         count = 1 + max(index for _, index in results)
         slots = self._add(eager.Evaluate(node), inputs, count, uses_kv=uses_kv, ends_layer=ends_layer)
         self._arrays |= {result: slots[index] for result, index in results}

@@ -13,7 +13,7 @@ import mlx.core as mx
 
 from backend_cuda.compiler import weights
 from backend_cuda.compiler.prompt import launches
-from backend_cuda.compiler.prompt.eager import Eager
+from backend_cuda.compiler.prompt.eager import Eager, RowsInUse
 from backend_cuda.compiler.prompt.kernel_run import Bucket, DirectRun, LazyRun
 from backend_cuda.compiler.prompt.launches import INTEGERS, Bound, Launch
 from backend_cuda.compiler.prompt.planner import Plan
@@ -31,7 +31,8 @@ class _Step:
     outputs: Sequence[int]
     freed: list[int] = field(default_factory=list)
     queued: list[int] | None = None
-    """The slots to submit after it, if it ends a layer."""
+    """The slots to submit after it."""
+    ends_layer: bool = False
 
 
 def bucket(tokens: int) -> int:
@@ -71,7 +72,8 @@ class PromptRunner:
             unqueued = [
                 slot for slot in (*unqueued, *step.outputs) if last_read.get(slot, i) > i or slot in plan.writes
             ]
-            if i < len(urgent) and (any(each.ends_layer for each in run) or i == len(urgent) - 1):
+            step.ends_layer = any(each.ends_layer for each in run)
+            if i < len(urgent) and (step.ends_layer or isinstance(step.op, RowsInUse) or i == len(urgent) - 1):
                 step.queued, unqueued = unqueued, []
             step.freed = [slot for slot in live if last_read.get(slot, i) <= i and slot not in unqueued]
             live = [slot for slot in live if slot not in step.freed]
@@ -107,6 +109,7 @@ class PromptRunner:
         if self._gpu:
             sized = self._bucket(bucket(lengths.tokens), self._gpu)
             values[INTEGERS] = integers_on_gpu(integers, self._gpu)
+        queued: list[mx.array] = []
         in_flight: list[list[mx.array]] = []
         for step in self._steps:
             arrays = [values[slot] for slot in step.inputs]
@@ -114,19 +117,15 @@ class PromptRunner:
             values.update(zip(step.outputs, outputs, strict=False))  # A call may return more than is read.
             del arrays, outputs
             if step.queued:
-                self._queue([values[slot] for slot in step.queued], in_flight, lengths.tokens)
+                (mx.async_eval if self._gpu else mx.eval)(queued := [values[slot] for slot in step.queued])
+                if step.ends_layer and lengths.tokens >= tuning.PACED_TOKENS:
+                    in_flight.append(queued)
+                if len(in_flight) > tuning.LAYERS_AHEAD:
+                    mx.eval(in_flight.pop(0))
             for slot in step.freed:
                 del values[slot]
         states = [values[slot].__copy__() for slot in self._states]  # Their owners may change them in place.
-        return states, [values[slot] for slot in self._results], in_flight[-1] if in_flight else []
-
-    def _queue(self, arrays: list[mx.array], in_flight: list[list[mx.array]], tokens: int) -> None:
-        (mx.async_eval if self._gpu else mx.eval)(arrays)
-        in_flight.append(arrays)
-        if len(in_flight) > tuning.LAYERS_AHEAD:
-            oldest = in_flight.pop(0)
-            if tokens >= tuning.PACED_TOKENS:
-                mx.eval(oldest)
+        return states, [values[slot] for slot in self._results], queued
 
 
 def _by_urgency(plan: Plan) -> tuple[list[Launch], list[Launch]]:

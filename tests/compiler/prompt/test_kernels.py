@@ -72,7 +72,9 @@ def test_a_first_prompt_and_follow_ups(main_kernels, name, dtype):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss", "qwen3_5"])
 def test_the_path_of_older_gpus(kernels, name):
-    check(tiny_models.build(name, mx.float16, head_dim=64), mx.float16, (11, 40))
+    """Each token takes every expert. In a recurrent model, one token on another route would spoil all after it."""
+    experts = {"num_experts": 4, "num_local_experts": 4, "num_experts_per_tok": 4}
+    check(tiny_models.build(name, mx.float16, head_dim=64, **experts), mx.float16, (11, 40))
 
 
 @pytest.mark.gpu
