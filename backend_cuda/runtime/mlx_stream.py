@@ -75,8 +75,12 @@ class Loan:
 
     def end(self) -> list[mx.array]:
         """Return the outputs and a last, small array. MLX takes them as computed once the kernels are done."""
-        done = _empty_node(self._held, [_MARKER], [mx.uint8], self._gpu)
-        mx.async_eval(outputs := [*mx.depends(self.outputs, done), *done])
+        try:
+            done = _empty_node(self._held, [_MARKER], [mx.uint8], self._gpu)
+            mx.async_eval(outputs := [*mx.depends(self.outputs, done), *done])
+        except BaseException:  # Nothing holds the buffers now, so no kernel may outlive this.
+            mx.synchronize()
+            raise
         return outputs
 
 
