@@ -75,6 +75,8 @@ class Loan:
 
     def end(self) -> list[mx.array]:
         """Return the outputs and a last, small array. MLX takes them as computed once the kernels are done."""
+        if not self.outputs:  # The first ``prepare`` failed, and MLX 0.32.2 crashes on ``depends`` of no arrays.
+            return []
         try:
             done = _empty_node(self._held, [_MARKER], [mx.uint8], self._gpu)
             mx.async_eval(outputs := [*mx.depends(self.outputs, done), *done])
