@@ -19,7 +19,7 @@ import mlx.core as mx
 from backend_cuda.compiler.frontend import calls, token_axis
 from backend_cuda.compiler.frontend.opaque_ops import is_recording
 from backend_cuda.compiler.ir.graph import Node, Op, Unsupported, walk
-from backend_cuda.runtime import stock
+from backend_cuda.runtime import stock, turns
 from backend_cuda.runtime.tracing import transforming
 
 in_use = False
@@ -105,7 +105,7 @@ def _issue(name: str, function: calls.Function, count: int, inputs: list[mx.arra
     in_use = True
     operands = inputs[:count]
     if _state.replayed is None:
-        [result] = function(operands)
+        [result] = function(list(map(turns.lazy_view, operands)))  # The ring and MPI run on the CPU.
         _state.unqueued = result.__copy__()  # The step may go on to change its arrays in place.
     else:
         result = next(_state.replayed).result.__copy__()

@@ -10,6 +10,7 @@ from backend_cuda.compiler.ir.graph import Op, Runner, Unsupported
 from backend_cuda.engine.trees import FlatFunction, unflatten
 from backend_cuda.kv.sessions import Session
 from backend_cuda.kv.trace_step import sized, trace_step
+from backend_cuda.runtime import turns
 from backend_cuda.runtime.counters import count
 from backend_cuda.runtime.probe import Gpu
 
@@ -63,5 +64,5 @@ class StepProgram:
         inputs = session.arrays + arrays
         pick = (runner(inputs, session.integers()) + inputs).__getitem__
         session.advance(list(map(pick, self._state)), list(map(pick, self._fresh)))
-        results = (session.unpadded(pick(i).__copy__()) for i in self._results)  # The caller may change them in place.
+        results = (session.unpadded(turns.lazy_view(pick(i))) for i in self._results)
         return unflatten(self.tree, results, cache)

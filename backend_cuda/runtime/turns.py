@@ -33,3 +33,11 @@ class Turns:
 
 turn = Turns()
 """The process has one, because one launch may use the workspace and several pools."""
+
+
+def lazy_view(array: mx.array) -> mx.array:
+    """Return an array that is queued, in a form that an op on MLX's CPU stream may read.
+
+    Such an op copies a queued array to the host at once, without waiting for the GPU. It does wait for a lazy one.
+    """
+    return mx.stop_gradient(array)
