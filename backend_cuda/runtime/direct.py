@@ -71,8 +71,8 @@ class LaunchList:
 
     def __call__(self, stream: int, table: np.ndarray) -> None:
         arguments = table[self._entries] + self._offsets
-        start = arguments.ctypes.data
-        pointers = np.arange(start, start + arguments.nbytes, 8)
+        address = arguments.ctypes.data
+        pointers = np.arange(address, address + arguments.nbytes, 8)
         configs = self._configs.copy()
         configs["stream"] = stream
         launch, config, first_pointer = _launcher(), configs.ctypes.data, pointers.ctypes.data

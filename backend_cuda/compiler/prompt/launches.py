@@ -49,7 +49,7 @@ class Launch(NamedTuple):
     uses_kv: bool = False
     """Whether it writes or reads a KV buffer, and so may not stay lazy."""
     ends_layer: bool = False
-    """Whether the work so far is queued after it."""
+    """Whether it is a layer's attention or recurrence. Work is queued, paced and cut into chunks after these."""
 
 
 class Bound(NamedTuple):

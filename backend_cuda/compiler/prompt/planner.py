@@ -259,8 +259,7 @@ class Plan:
         for node in nodes:
             if stored := self._stored.get(node):
                 operands[node] = Operand(slots.setdefault(stored.slot, len(slots)), *stored[1:])
-        stored_nodes = [node for node in targets if node.op != Op.KV_APPEND]
-        orders = {node: self._orders.get(node, (Order.PLAIN,)) for node in stored_nodes}
+        orders = {node: self._orders.get(node, (Order.PLAIN,)) for node in targets if node.op != Op.KV_APPEND}
         appends = [node for node in targets if node.op == Op.KV_APPEND]
         signature = _signature(nodes, targets, operands), *orders.values()
         if signature not in self._generated:

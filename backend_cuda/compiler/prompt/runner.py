@@ -7,7 +7,6 @@ so a caller who wants just the caches never pays for the last layer or the logit
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Any
 
 import mlx.core as mx
 
@@ -15,7 +14,7 @@ from backend_cuda.compiler import weights
 from backend_cuda.compiler.prompt import launches
 from backend_cuda.compiler.prompt.eager import Eager, RowsInUse
 from backend_cuda.compiler.prompt.kernel_run import Bucket, DirectRun, LazyRun
-from backend_cuda.compiler.prompt.launches import INTEGERS, Bound, Launch
+from backend_cuda.compiler.prompt.launches import INTEGERS, Launch
 from backend_cuda.compiler.prompt.planner import Plan
 from backend_cuda.compiler.prompt.sizes import Lengths
 from backend_cuda.ops.numbers import integers_on_gpu
@@ -54,7 +53,7 @@ class PromptRunner:
         eagerly_read = {slot for each in self.launches if isinstance(each.op, Eager) for slot in each.inputs}
         for slot in eagerly_read.union(plan.states, plan.results).intersection(self._kernel_weights):
             self._constants[slot] = self._kernel_weights[slot]
-        self._bound: dict[int, dict[Any, Bound]] = {}
+        self._buckets: dict[int, Bucket] = {}
 
     def _schedule(self, at_once: list[Launch], lazy: list[Launch], plan: Plan) -> list[_Step]:
         urgent = list(_runs(at_once))
@@ -92,12 +91,12 @@ class PromptRunner:
 
     def _bucket(self, max_tokens: int, gpu: Gpu) -> Bucket:
         """A new bucket's kernels are compiled side by side."""
-        if max_tokens not in self._bound:
+        if max_tokens not in self._buckets:
             ops = dict.fromkeys(each.op for each in self.launches if not isinstance(each.op, Eager))
             bound = {op: launches.bind(op, max_tokens, gpu) for op in ops}
             launch.compile_all([kernel for each in bound.values() for kernel in each.kernels])
-            self._bound[max_tokens] = bound
-        return Bucket(max_tokens, self._bound[max_tokens])
+            self._buckets[max_tokens] = Bucket(max_tokens, bound)
+        return self._buckets[max_tokens]
 
     def __call__(
         self, inputs: Sequence[mx.array], integers: Sequence[int]
