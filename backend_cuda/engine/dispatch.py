@@ -10,7 +10,8 @@ import mlx.core as mx
 
 from backend_cuda.compiler import collectives
 from backend_cuda.compiler.ir.graph import MAX_TOKENS, Unsupported
-from backend_cuda.engine.call import Call, CallKind, Function, Prompt, Step
+from backend_cuda.engine.call import Call, CallKind, Function, Step
+from backend_cuda.engine.prompt_call import Prompt
 from backend_cuda.engine.steps import Otherwise, Steps
 from backend_cuda.kv import layers, pacing
 from backend_cuda.runtime import backend

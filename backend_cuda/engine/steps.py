@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 from backend_cuda.compiler import collectives, weights
 from backend_cuda.compiler.ir.graph import Unsupported
 from backend_cuda.engine import agreement
-from backend_cuda.engine.call import Call, Program, Prompt
+from backend_cuda.engine.call import Call, Program
 from backend_cuda.engine.guard.observer import Observer
 from backend_cuda.engine.guard.snapshot import Guard
 from backend_cuda.engine.history import FIRST_KINDS, WARMING_UP, History
+from backend_cuda.engine.prompt_call import Prompt
 from backend_cuda.engine.prompt_program import PromptProgram
 from backend_cuda.engine.trees import flatten
 from backend_cuda.kv import layers

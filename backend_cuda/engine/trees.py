@@ -34,6 +34,12 @@ def flatten(value: Any, arrays: list[mx.array], lists: list[Any]) -> Tree:
     raise Unsupported(f"an argument or result of type {kind.__name__}")
 
 
+def arrays_in(value: Any) -> list[mx.array]:
+    arrays: list[mx.array] = []
+    flatten(value, arrays, [])
+    return arrays
+
+
 def unflatten(tree: Tree, arrays: Iterator[mx.array], cache: Any) -> Any:
     kind, *parts = tree
     if kind is mx.array:

@@ -11,8 +11,20 @@ from typing import Any
 from edge0_cuda_shims.changes import any_made, deactivate, on_deactivate, set_variable
 
 SHIMS = {
-    "mlx": ("for_mlx", "for_repairs", "for_calls", "for_metal", "for_step", "for_streaming"),
-    "mlx_lm": ("for_mlx_lm", "for_metal", "for_step", "for_streaming", "for_routers", "for_server", "for_drafts"),
+    "mlx": ("for_mlx", "for_repairs", "for_calls", "for_metal", "for_step", "for_streaming", "for_stalls"),
+    "mlx_lm": (
+        "for_mlx_lm",
+        "for_metal",
+        "for_step",
+        "for_streaming",
+        "for_routers",
+        "for_server",
+        "for_drafts",
+        "for_stalls",
+    ),
+    "mlx_vlm": ("for_mlx_lm", "for_metal", "for_step", "for_streaming", "for_stalls", "for_mlx_vlm"),
+    "mlx_audio": ("for_mlx_lm", "for_metal", "for_step", "for_stalls"),
+    "mlx_whisper": ("for_stalls",),
     "edge0": ("for_edge0",),
 }
 """Foreign package -> the modules here that patch it.
