@@ -13,6 +13,7 @@ from weakref import WeakValueDictionary
 
 from backend_cuda.runtime import cache as disk
 from backend_cuda.runtime import dump, fatbin
+from backend_cuda.runtime.progress import waiting
 
 KERNELS = Path(__file__).parent.parent / "kernels"
 _INCLUDE = re.compile(r'^#include "([\w/]+\.cuh?)"$', re.MULTILINE)
@@ -125,7 +126,8 @@ def _compile(label: str, entry: str, text: str, target: _Target, *options: str) 
     nvrtc = _nvrtc()
     program = nvrtc.createProgram(text, "generated", (), ())
     try:
-        nvrtc.compileProgram(program, [*target.options, *options, f"-DKERNEL={entry}"])
+        with waiting("compiling kernels"):
+            nvrtc.compileProgram(program, [*target.options, *options, f"-DKERNEL={entry}"])
         # CuPy drops the last byte of either, which is a zero.
         code = bytes(nvrtc.getPTX(program) if target.ptx else nvrtc.getCUBIN(program)) + b"\0"
     except nvrtc.NVRTCError:
