@@ -1,4 +1,4 @@
-"""Run a tiny 4-bit model of every mlx-lm architecture, and write the compatibility page.
+"""Run a tiny 4-bit model of every architecture of mlx-lm and mlx-vlm, and write the compatibility page.
 
 Each result is appended to a file as it comes. A second run with that file does only those that failed or are missing.
 """
@@ -9,31 +9,55 @@ import multiprocessing
 import os
 import time
 from collections import deque
+from functools import partial
+from importlib.metadata import version
+from importlib.util import find_spec
 from multiprocessing.connection import wait
 from pathlib import Path
 
+import numpy as np
+
 TOLERANCE = 1e-3
 PROMPT, STEPS = 6, 4
+VLM, IMAGE = "vlm:", "+image"
+"""``vlm:llava`` names mlx-vlm's architecture, and ``vlm:llava+image`` the same with an image in its prompt."""
 
 
-def examine(name):
-    """Return what becomes of one architecture on the active backend."""
-    import mlx.core as mx
-    import mlx_lm
-    import numpy as np
+def _of_mlx_lm(name):
+    """Return how to build the model, and how to get its logits."""
     import tiny_models
     from mlx_lm.models.cache import make_prompt_cache
     from oracle import exact
-
-    import backend_cuda
 
     def logits(model):
         cache = make_prompt_cache(model)
         steps = [tiny_models.tokens(1, length, seed) for seed, length in enumerate([PROMPT] + [1] * STEPS)]
         return np.concatenate([exact(model(tokens, cache=cache)) for tokens in steps], axis=1)
 
+    return partial(tiny_models.build, name), logits
+
+
+def _of_mlx_vlm(name):
+    import tiny_vlms
+    from oracle import exact
+
+    name, image = name.removeprefix(VLM).removesuffix(IMAGE), name.endswith(IMAGE)
+
+    def logits(model):
+        return exact(tiny_vlms.logits(model, tiny_vlms.prompt(name, PROMPT + 1, image), STEPS))
+
+    return partial(tiny_vlms.build, name, image=image), logits
+
+
+def examine(name):
+    """Return what becomes of one architecture on the active backend."""
+    import mlx.core as mx
+
+    import backend_cuda
+
+    package, (build, logits) = ("mlx-vlm", _of_mlx_vlm(name)) if name.startswith(VLM) else ("mlx-lm", _of_mlx_lm(name))
     selected = os.environ["EDGE0_BACKEND"]
-    model, twin = tiny_models.build(name), tiny_models.build(name)
+    model, twin = build(), build()
     mx.disable_compile()  # On the CPU it needs a C++ compiler, and seconds.
     os.environ["EDGE0_STEP"] = "0"
     with mx.stream(mx.cpu):
@@ -51,7 +75,7 @@ def examine(name):
         "compiled": "replays" in counters,
         "prompt": "replays" in prompt,
         "note": "; ".join(reasons),
-        "setting": f"{device}, MLX {mx.__version__}, mlx-lm {mlx_lm.__version__}",
+        "setting": f"{device}, MLX {mx.__version__}, {package} {version(package)}",
     }
 
 
@@ -115,36 +139,61 @@ def survey(function, names, processes, patience):
             worker.stop()
 
 
-def page(results):
-    """Return the page for ``results``, in Markdown."""
+def _row(result):
+    name = f"`{result['name'].removeprefix(VLM)}`".replace(f"{IMAGE}`", "` with an image")
+    note = " ".join(result.get("failure", result.get("note")).replace("|", "/").split())[:160]
+    if "failure" in result:
+        return f"| {name} | no | | | | {note} |"
+    matches = "yes" if result["error"] <= TOLERANCE else f"no ({result['error']:.1e})"
+    step, prompt = ("yes" if result[key] else "no" for key in ("compiled", "prompt"))
+    return f"| {name} | yes | {matches} | {step} | {prompt} | {note} |"
 
-    def row(result):
-        note = " ".join(result.get("failure", result.get("note")).replace("|", "/").split())[:160]
-        if "failure" in result:
-            return f"| `{result['name']}` | no | | | | {note} |"
-        matches = "yes" if result["error"] <= TOLERANCE else f"no ({result['error']:.1e})"
-        step, prompt = ("yes" if result[key] else "no" for key in ("compiled", "prompt"))
-        return f"| `{result['name']}` | yes | {matches} | {step} | {prompt} | {note} |"
 
+def _summary(package, results):
+    results = [each for each in results if not each["name"].endswith(IMAGE)]
     ran = [each for each in results if "failure" not in each]
     matching, compiled = sum(each["error"] <= TOLERANCE for each in ran), sum(each["compiled"] for each in ran)
-    rows = "\n".join(map(row, sorted(results, key=lambda each: each["name"])))
+    return f"""\
+Of {len(results)} {package} architectures, {len(ran)} run, {matching} match the CPU, {compiled} get the compiled step
+and {sum(each["prompt"] for each in ran)} a compiled prompt.
+Measured on {" and ".join(sorted({each["setting"] for each in ran})) or "nothing"}."""
+
+
+def _table(results):
+    rows = "\n".join(map(_row, sorted(results, key=lambda each: each["name"])))
+    return f"""\
+| Architecture | Runs | Matches the CPU | Compiled step | Compiled prompt | Note |
+|---|---|---|---|---|---|
+{rows}"""
+
+
+def page(results):
+    """Return the page for ``results``, in Markdown."""
+    lm, vlm = ([each for each in results if each["name"].startswith(VLM) == wanted] for wanted in (False, True))
     return f"""# Compatibility
 
-Of {len(results)} mlx-lm architectures, {len(ran)} run, {matching} match the CPU, {compiled} get the compiled step and
-{sum(each["prompt"] for each in ran)} a compiled prompt.
-Measured on {" and ".join(sorted({each["setting"] for each in ran})) or "nothing"}.
+{_summary("[mlx-lm](#mlx-lm)", lm)}
+
+{_summary("[mlx-vlm](#mlx-vlm)", vlm)}
 
 Each is a tiny model with random 4-bit weights and float32 activations. It reads {PROMPT} tokens and decodes {STEPS}.
 It matches if no logit differs from the CPU's by more than {TOLERANCE:g} of the largest. What is not
 [compiled](step-compiler.md) runs op by op on the GPU, and the note says why.
-`tests/tiny_models.py` names the few architectures that it cannot build.
 
 This page is generated: `python tests/compatibility.py results.jsonl docs/compatibility.md`.
 
-| Architecture | Runs | Matches the CPU | Compiled step | Compiled prompt | Note |
-|---|---|---|---|---|---|
-{rows}
+## mlx-lm
+
+`tests/tiny_models.py` names the few architectures that it cannot build.
+
+{_table(lm)}
+
+## mlx-vlm
+
+These run in mlx-vlm's own `generate_step`. They are all that have a language model, less the few that `LEFT_OUT` in
+`tests/tiny_vlms.py` names with its reasons. The rows with an image run the vision tower too, and are not counted above.
+
+{_table(vlm)}
 """
 
 
@@ -153,6 +202,7 @@ def main():
     parser.add_argument("results", type=Path, help="a file of JSON lines")
     parser.add_argument("page", type=Path)
     parser.add_argument("--only", nargs="*", metavar="NAME", help="run these, or none, even if they have a result")
+    parser.add_argument("--package", choices=("mlx-lm", "mlx-vlm"), help="run only its architectures")
     parser.add_argument("--processes", type=int, default=min(len(os.sched_getaffinity(0)), 16))
     parser.add_argument("--patience", type=float, default=60, help="seconds for one architecture (default: 60)")
     args = parser.parse_args()
@@ -163,6 +213,8 @@ def main():
     names = (
         [name for name in architectures() if "error" not in results.get(name, {})] if args.only is None else args.only
     )
+    if args.package:
+        names = [name for name in names if name.startswith(VLM) == (args.package == "mlx-vlm")]
     for result in survey(examine, names, args.processes, args.patience):
         results[result["name"]] = result
         with args.results.open("a") as file:
@@ -180,7 +232,12 @@ def architectures():
     backend_cuda.activate(os.environ["EDGE0_BACKEND"])  # Before MLX loads, so that a missing GPU gets its message.
     import tiny_models
 
-    return tiny_models.ARCHITECTURES
+    if not find_spec("mlx_vlm"):
+        return tiny_models.ARCHITECTURES
+    import tiny_vlms
+
+    vlms = [name + IMAGE for name in tiny_vlms.WITH_IMAGE] + tiny_vlms.architectures()
+    return [VLM + name for name in vlms] + tiny_models.ARCHITECTURES
 
 
 if __name__ == "__main__":

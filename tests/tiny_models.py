@@ -21,11 +21,11 @@ from backend_cuda.runtime import device
 VOCABULARY, WINDOW, LAYERS = 128, 8, 2
 
 
-def _named(table):
+def named(table):
     return {name: value for names, value in table.items() for name in names.split()}
 
 
-SIZES = _named(
+SIZES = named(
     {
         "vocab_size num_vocab vocab_size_per_layer_input": VOCABULARY,
         "num_hidden_layers num_layers n_layer n_layers num_transformer_layers": LAYERS,
@@ -53,7 +53,7 @@ SIZES = _named(
 )
 """Given to every configuration that has the field."""
 
-REQUIRED = _named(
+REQUIRED = named(
     {
         "rms_norm_eps layer_norm_eps layer_norm_epsilon layernorm_epsilon norm_eps": 1e-5,
         "rope_theta swa_rope_theta rotary_emb_base rope_local_base_freq": 10000.0,
@@ -96,7 +96,7 @@ _ROPE = REQUIRED["rope_parameters"]
 _ROPE_BY_LAYER = {"rope_parameters": {"sliding_attention": _ROPE, "full_attention": _ROPE}}
 _LLAMA_4_ROPE = {"rope_parameters": _ROPE | {"llama_4_scaling_beta": 0.1, "original_max_position_embeddings": 8}}
 _LONG_ROPE = {"type": "longrope", "short_factor": 1.0, "long_factor": 2.0, "short_mscale": 1.0, "long_mscale": 1.2}
-OVERRIDES = _named(
+OVERRIDES = named(
     {
         "baichuan_m1": {"sliding_window_layers": [0]},
         "dbrx": {
@@ -165,16 +165,21 @@ ARCHITECTURES = [
 ]
 
 
+def tiny_fields(kinds, sizes=SIZES, required=REQUIRED):
+    """Return what the two tables have for the fields of these dataclasses."""
+    config = {}
+    for field in (field for kind in kinds for field in dataclasses.fields(kind)):
+        if field.name in sizes:
+            config[field.name] = sizes[field.name]
+        elif field.name in required and field.default is field.default_factory is dataclasses.MISSING:
+            config[field.name] = required[field.name]
+    return config
+
+
 def configuration(name, **overrides):
     """Return what the model's ``config.json`` would hold."""
     module = import_module(f"mlx_lm.models.{name}")
-    kinds = [kind for kind in vars(module).values() if dataclasses.is_dataclass(kind)]
-    config = {}
-    for field in (field for kind in kinds for field in dataclasses.fields(kind)):
-        if field.name in SIZES:
-            config[field.name] = SIZES[field.name]
-        elif field.name in REQUIRED and field.default is field.default_factory is dataclasses.MISSING:
-            config[field.name] = REQUIRED[field.name]
+    config = tiny_fields(kind for kind in vars(module).values() if dataclasses.is_dataclass(kind))
     config |= {"model_type": name, **OVERRIDES.get(name, {}), **overrides}
     if name in TEXT_MODELS:
         text = config if TEXT_MODELS[name] == name else configuration(TEXT_MODELS[name], **overrides)
@@ -182,9 +187,8 @@ def configuration(name, **overrides):
     return config
 
 
-def build(name, dtype=mx.float32, quantized=True, seed=0, **overrides):
-    """Return the model in evaluation mode. ``overrides`` go into its configuration."""
-    module = import_module(f"mlx_lm.models.{name}")
+def draw_weights(model, dtype=mx.float32, quantized=True, seed=0):
+    """Give a module seeded weights, and evaluate them."""
     rng = np.random.default_rng(seed)
 
     def drawn(key, like):
@@ -194,17 +198,23 @@ def build(name, dtype=mx.float32, quantized=True, seed=0, **overrides):
             values = rng.standard_normal(like.shape, np.float32) / max(like.shape[-1], 4) ** 0.5
         return key, mx.array(np.asarray(values, np.float32)).astype(dtype)
 
+    floats = [(key, x) for key, x in tree_flatten(model.parameters()) if mx.issubdtype(x.dtype, mx.floating)]
+    model.load_weights([drawn(*each) for each in floats], strict=False)
+    if quantized:
+        nn.quantize(
+            model, 64, 4, class_predicate=lambda _, m: hasattr(m, "to_quantized") and m.weight.shape[-1] % 64 == 0
+        )
+    mx.eval(model.state)
+
+
+def build(name, dtype=mx.float32, quantized=True, seed=0, **overrides):
+    """Return the model in evaluation mode. ``overrides`` go into its configuration."""
+    module = import_module(f"mlx_lm.models.{name}")
     with mx.stream(mx.cpu):
         model = module.Model(module.ModelArgs.from_dict(configuration(name, **overrides)))
         if name == "phi3small":  # These would lie outside the logits.
             model._dummy_tokenizer_ids = mx.array([], mx.int32)
-        floats = [(key, x) for key, x in tree_flatten(model.parameters()) if mx.issubdtype(x.dtype, mx.floating)]
-        model.load_weights([drawn(*each) for each in floats], strict=False)
-        if quantized and name != "afm7":  # Its layers refuse nn.quantize's arguments.
-            nn.quantize(
-                model, 64, 4, class_predicate=lambda _, m: hasattr(m, "to_quantized") and m.weight.shape[-1] % 64 == 0
-            )
-        mx.eval(model.state)
+        draw_weights(model, dtype, quantized and name != "afm7", seed)  # Its layers refuse nn.quantize's arguments.
     return model.eval()
 
 
