@@ -1,18 +1,20 @@
 """A call of a model on any number of tokens."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import mlx.core as mx
 
 from backend_cuda.compiler import weights
-from backend_cuda.compiler.frontend import token_axis
+from backend_cuda.compiler.frontend import argument_axes, token_axis
 from backend_cuda.compiler.ir.graph import Unsupported
 from backend_cuda.engine.call import Call, Function
 from backend_cuda.engine.guard.observer import Observer
 from backend_cuda.engine.prompt_program import PromptProgram
 from backend_cuda.engine.trees import FlatFunction, arrays_in
 from backend_cuda.kv import layers, pacing
+from backend_cuda.kv.layers import Spec
 from backend_cuda.kv.prompts import PromptSession
 
 _COMPARED_TOKENS = 16
@@ -20,9 +22,9 @@ _COMPARED_TOKENS = 16
 
 
 class Prompt(Call):
-    """Any number of ``tokens`` of one sequence.
+    """Any number of ``tokens`` of one sequence, with caches or with none.
 
-    The first ``per_token`` arrays among the arguments, by default all, have the tokens along their second axis.
+    The first ``per_token`` arrays among the arguments, by default all, may have axes along the tokens.
     """
 
     section = "prompt"
@@ -32,20 +34,23 @@ class Prompt(Call):
         self, function: Function, args: Any, kwargs: Any, tokens: int, per_token: int | None, sequences: int = 1
     ) -> None:
         super().__init__(function, args, kwargs)
-        if not self.cache:
-            raise Unsupported("a cache that is not one of mlx-lm's")
+        if sequences != 1:
+            raise Unsupported("a prompt of several sequences")
         if tokens not in token_axis.ALL_LENGTHS:
             raise Unsupported(f"a prompt of no tokens, or of over {token_axis.ALL_LENGTHS[-1]:,}")
-        by_token = self.arrays[:per_token]
-        if any(x.shape[:2] != (1, tokens) for x in by_token):
-            raise Unsupported("a prompt with an argument that is not one row for each token")
-        self.tokens, self.lengths = tokens, token_axis.ALL_LENGTHS
+        self.tokens, self.lengths, self._per_token = tokens, token_axis.ALL_LENGTHS, per_token
+        self._specs = self._traced_specs()
         self.reopen()
-        self._specs = [((1, token_axis.TOKENS, *x.shape[2:]), x.dtype) for x in by_token]
-        self._specs += [(x.shape, x.dtype) for x in self.arrays[len(by_token) :]]
         self.shapes = self.tree, *self._specs
         self.key = self.shapes, self._session.signature, self.gpu
         self.offset = next(iter(self._session.integers()[1:]), None)
+
+    def _traced_specs(self, squares: bool = True) -> list[Spec]:
+        shapes = argument_axes.traced_shapes(self.arrays[: self._per_token], self.tokens, squares)
+        shapes += [x.shape for x in self.arrays[len(shapes) :]]
+        if not self.cache:
+            argument_axes.check_stateless(self.arrays, shapes)
+        return [(shape, x.dtype) for shape, x in zip(shapes, self.arrays, strict=True)]
 
     def reopen(self) -> None:
         self._session = PromptSession(self.cache, self.tokens)
@@ -58,9 +63,21 @@ class Prompt(Call):
         mx.eval(self._cache_states())
         if weights.lazy_bytes(observer.reads.arrays):  # Otherwise the logits wait until they are sure to be needed.
             mx.eval(arrays_in(result))
-        function, validity = FlatFunction(self.function, self.tree, observer), token_axis.Validity(self.tokens)
+        function = FlatFunction(self.function, self.tree, observer)
         try:
-            return PromptProgram(function, self._session, self._specs, validity, self.gpu)
+            return self._build(function, self._specs, token_axis.ALL_LENGTHS)
+        except Unsupported:
+            if (specs := self._traced_specs(squares=False)) != self._specs:
+                refused = self.lengths
+                with suppress(Unsupported):  # A table is as wide as it is long at this one length.
+                    return self._build(function, specs, range(self.tokens, self.tokens + 1))
+                self.lengths = refused
+            raise
+
+    def _build(self, function: FlatFunction, specs: list[Spec], lengths: range) -> PromptProgram:
+        validity = token_axis.Validity(self.tokens, lengths)
+        try:
+            return PromptProgram(function, self._session, specs, validity, self.gpu)
         finally:
             self.lengths = validity.lengths
 
@@ -71,7 +88,8 @@ class Prompt(Call):
         compared = min(self.tokens, _COMPARED_TOKENS)
 
         def last_rows(x: mx.array) -> mx.array:
-            return x[:, -compared:] if x.shape[:2] == (1, self.tokens) else x
+            rows = [slice(-compared if size == self.tokens else None, None) for size in x.shape]
+            return x[tuple(rows)] if self.tokens in x.shape else x
 
         mx.eval(results := [last_rows(x) * 1 for x in arrays_in(result)])  # A copy lets go of the other rows.
         return [*layers.newest(self.cache, compared), results]

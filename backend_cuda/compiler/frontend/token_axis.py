@@ -52,9 +52,8 @@ def parse(size: int) -> Size | None:
 class Validity:
     """The ``lengths`` for which the model's code takes the branches that it takes for ``real`` tokens."""
 
-    def __init__(self, real: int) -> None:
-        self.real = real
-        self.lengths = ALL_LENGTHS
+    def __init__(self, real: int, lengths: range = ALL_LENGTHS) -> None:
+        self.real, self.lengths = real, lengths
         self.sizes: set[int] = set()
         """The traced sizes that the model's code has had."""
 

@@ -1,7 +1,8 @@
 """Replay a prompt's launches.
 
 The work that the caches need is queued while Python goes on. What only the results need stays lazy,
-so a caller who wants just the caches never pays for the last layer or the logits.
+so a caller who wants just the caches never pays for the last layer or the logits. A program with no caches, or with one
+layer, is run for its results, so only the eager launches at its end stay lazy.
 """
 
 from collections.abc import Iterator, Sequence
@@ -128,14 +129,18 @@ class PromptRunner:
 
 
 def _by_urgency(plan: Plan) -> tuple[list[Launch], list[Launch]]:
-    """Split the launches into those that the caches need, and the rest. Launches that nothing needs are dropped."""
+    """Split the launches into those to queue at once, and the rest. Launches that nothing needs are dropped."""
+    has_caches = bool(plan.buffers or plan.states)
+    is_for_results = not has_caches or sum(each.ends_layer for each in plan.launches) <= 1
     urgent, wanted = set(plan.states), set(plan.results)
     at_once, lazy = [], []
     for each in reversed(plan.launches):
-        if each.uses_kv or not urgent.isdisjoint(each.outputs):
+        is_wanted = not wanted.isdisjoint(each.outputs)
+        is_due = is_wanted and is_for_results and not isinstance(each.op, Eager)
+        if is_due or each.uses_kv or not urgent.isdisjoint(each.outputs):
             at_once.append(each)
             urgent.update(each.inputs)
-        elif not wanted.isdisjoint(each.outputs):
+        elif is_wanted:
             lazy.append(each)
             wanted.update(each.inputs)
     return at_once[::-1], lazy[::-1]

@@ -6,7 +6,7 @@ from math import inf, isclose, prod
 import mlx.core as mx
 
 from backend_cuda.compiler.frontend import kv_axis, token_axis
-from backend_cuda.compiler.frontend.token_axis import MAX_EXTRA, Size
+from backend_cuda.compiler.frontend.token_axis import MAX_EXTRA, TOKENS, Size
 from backend_cuda.compiler.ir.graph import Node, Op, Unsupported, walk
 
 _TAKE_ANY_LENGTH = (Op.ATTENTION, Op.DELTA_SCAN, Op.KV_APPEND, Op.MATMUL, Op.RESULT)
@@ -29,13 +29,13 @@ def is_as_long_as_a_cache(node: Node) -> bool:
 def token_axis_of(node: Node) -> int | None:
     """Return the axis that has a fixed number of rows for each token, if it is the only one that varies."""
     axes = varying_axes(node)
-    return axes[0] if len(axes) == 1 and node.shape[axes[0]] % token_axis.TOKENS == 0 else None
+    return axes[0] if len(axes) == 1 and node.shape[axes[0]] % TOKENS == 0 else None
 
 
 def rows_per_token(node: Node) -> int:
     axis = token_axis_of(node)
     assert axis is not None
-    return node.shape[axis] // token_axis.TOKENS
+    return node.shape[axis] // TOKENS
 
 
 def row_shape(node: Node) -> tuple[int, ...]:
@@ -103,9 +103,12 @@ def check_sizes(outputs: Sequence[Node], states: Sequence[Node], results: Sequen
     return fewest
 
 
-def check_constants(outputs: Sequence[Node], sizes: Collection[int]) -> None:
+def check_constants(outputs: Sequence[Node], sizes: Collection[float]) -> None:
     """Raise ``Unsupported`` if the model has made a number of one of the traced ``sizes``, as in ``x * len``."""
-    for node in walk(outputs):
+    nodes = walk(outputs)
+    if any(node.op == Op.REDUCE and node.inputs[0].shape[-1] == TOKENS for node in nodes):
+        sizes = {*sizes, TOKENS, 1 / TOKENS, mx.array(1 / TOKENS, mx.float16).item()}  # Of a mean or a variance.
+    for node in nodes:
         if node.op == Op.SCALAR and not counted_scalar(node):
             values = [node.attrs["value"]]
         elif node.op == Op.WEIGHT and prod(node.shape) <= _MAX_LISTED and node.dtype != mx.complex64:
@@ -120,15 +123,17 @@ def check_constants(outputs: Sequence[Node], sizes: Collection[int]) -> None:
 def _check_call(node: Node) -> None:
     if not node.attrs["any_length"] and any(map(varying_axes, (node, *node.inputs))):
         raise Unsupported(f"{node.attrs['name']}, whose launch has a fixed size")
+    if node.inputs and len(varying_axes(node)) < len(varying_axes(node.inputs[0])):
+        raise Unsupported(f"{node.attrs['name']}, whose result has a part of the tokens")
 
 
 def _takes_any_length(node: Node) -> bool:
-    """Other ops may have the traced size built in, as a mean has."""
+    """Other ops may have the traced size built in. So has a mean, which :func:`check_constants` finds."""
     source = node.inputs[0]
     if node.op in _TAKE_ANY_LENGTH:
         return True
     if node.op == Op.REDUCE:
-        return "softmax" in node.attrs or not varies(source.shape[-1])
+        return "softmax" in node.attrs or source.shape[-1] == TOKENS or not varies(source.shape[-1])
     if any(map(is_as_long_as_a_cache, node.inputs)):
         return kv_axis.keeps_rows(node, kv_axis.SIZES)
     if node.op == Op.SLICE:

@@ -1,0 +1,140 @@
+"""Compiled calls that have no caches, against the same module op by op on the CPU in float32."""
+
+import copy
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+import pytest
+import tiny_models
+from oracle import exact, normal
+from twins import Twins
+
+from backend_cuda.engine import dispatch
+from backend_cuda.engine.prompt_call import Prompt
+from backend_cuda.engine.trees import arrays_in
+
+pytestmark = pytest.mark.usefixtures("uncompiled")
+
+WIDTH, HEADS = 64, 2
+
+
+class Block(nn.Module):
+    def __init__(self, width=WIDTH):
+        super().__init__()
+        self.attention, self.norm = nn.MultiHeadAttention(width, HEADS, bias=True), nn.LayerNorm(width)
+        self.up, self.down = nn.Linear(width, 2 * width), nn.Linear(2 * width, width)
+
+    def __call__(self, x, mask=None):
+        x = self.norm(x + self.attention(x, x, x, mask))
+        return x + self.down(nn.gelu(self.up(x)))
+
+
+class Encoder(nn.Module):
+    """BERT's structure, with padded sequences and both of its poolers."""
+
+    def __init__(self, width=WIDTH):
+        super().__init__()
+        self.words, self.places = nn.Embedding(100, width), nn.Embedding(512, width)
+        self.blocks, self.pooler = [Block(width), Block(width)], nn.Linear(width, width)
+
+    def __call__(self, tokens, kept):
+        x = self.words(tokens) + self.places(mx.arange(tokens.shape[1]))
+        for block in self.blocks:
+            x = block(x, ((1 - kept[:, None, None]) * -10000.0).astype(x.dtype))
+        return x, mx.tanh(self.pooler(x[:, 0])), (x * kept[..., None]).sum(1) / kept.sum(1, keepdims=True)
+
+
+class Function(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.linear, self.table = function, nn.Linear(WIDTH, WIDTH), normal((40, WIDTH), mx.float32)
+
+    def __call__(self, x, *others):
+        return self.function(self, self.linear(x), *others)
+
+
+def compiled(module, *args):
+    first = args[0]
+    sequences, tokens = (
+        (1, len(first)) if first.ndim == 2 and mx.issubdtype(first.dtype, mx.floating) else first.shape[:2]
+    )
+    function = type(module).__call__.__get__(module)
+
+    def otherwise(why):
+        dispatch.count("prompt", why)
+        return function(*args)
+
+    return dispatch._serve(
+        dispatch.steps_of(module), lambda: Prompt(function, args, {}, tokens, None, sequences), (module,), otherwise
+    )
+
+
+def check(module, *args, tolerance=1e-4):
+    """Return whether the call was replayed."""
+    mx.eval(module.eval().parameters(), args)
+    before = Twins.counted("replays", "prompt")
+    got = list(map(exact, arrays_in(compiled(module, *args))))
+    with tiny_models.on_the_cpu():
+        wide = copy.deepcopy(module)
+        wide.set_dtype(mx.float32)
+        wide_args = [x.astype(mx.float32) if mx.issubdtype(x.dtype, mx.floating) else x for x in args]
+        expected = list(map(exact, arrays_in(wide(*wide_args))))
+    for ours, theirs in zip(got, expected, strict=True):
+        assert ours.shape == theirs.shape
+        np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance * np.abs(theirs).max())
+    return Twins.counted("replays", "prompt") > before
+
+
+def padded(sequences, tokens):
+    lengths = mx.maximum(tokens - 3 * mx.arange(sequences)[:, None], 1)
+    return tiny_models.tokens(sequences, tokens) % 100, (mx.arange(tokens) < lengths).astype(mx.int32)
+
+
+def test_one_trace_serves_an_encoder_at_every_length(cpu):
+    encoder = Encoder()
+    assert all(check(encoder, *padded(1, tokens)) for tokens in (5, 2, WIDTH, 70))
+    assert Twins.counted("traces", "prompt") == 1
+
+
+def test_an_encoder_s_kernels(main_kernels):
+    encoder = Encoder()
+    assert all(check(encoder, *padded(1, tokens)) for tokens in (5, 11))
+
+
+@pytest.mark.parametrize(
+    ("shapes", "function"),
+    [
+        (lambda n: [(n, WIDTH), (n, 8)], lambda m, x, table: x * mx.tile(mx.cos(table), (1, 8))),
+        (lambda n: [(1, n, WIDTH), (1, 1, n, 8)], lambda m, x, table: x * mx.tile(table[0], (1, 1, 8))),
+        (lambda n: [(1, n, WIDTH), (3, 1, n)], lambda m, x, places: x * (places[0] - places[2])[..., None]),
+        (lambda n: [(1, n, WIDTH), (n, n)], lambda m, x, mask: mx.softmax(x @ x.swapaxes(1, 2) + mask, -1) @ x),
+        (lambda n: [(1, n, WIDTH), (1, WIDTH)], lambda m, x, row: x * m.linear(row)[:, None]),
+    ],
+    ids=["rows", "table", "positions", "mask", "modulation"],
+)
+def test_the_token_axis_is_found_in_each_argument(cpu, shapes, function):
+    module = Function(function)
+    replayed = [check(module, *(normal(shape, mx.float32) for shape in shapes(n))) for n in (5, 8, 3, 21, WIDTH, 9)]
+    assert replayed[:2] == [True, True] and replayed[3] and replayed[5]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda m, x: x.mean(1),
+        lambda m, x: x.var(1, ddof=1),
+        lambda m, x: x.astype(mx.float16).mean(1),
+        lambda m, x: x.mean(),
+    ],
+)
+def test_a_mean_over_the_tokens_is_right_at_every_length(cpu, function):
+    module = Function(function)
+    for tokens in (5, 21):
+        check(module, normal((1, tokens, WIDTH), mx.float32), tolerance=2e-3)
+
+
+def test_a_second_length_is_not_traced(cpu):
+    module = Function(lambda m, x, other: x + other.sum(1))
+    assert not check(module, normal((1, 5, WIDTH), mx.float32), normal((1, 7, WIDTH), mx.float32))
+    assert not Twins.counted("traces", "prompt")
