@@ -8,6 +8,7 @@ from typing import Any
 
 from backend_cuda.runtime import backend
 from backend_cuda.runtime.replacement import Replacement
+from edge0_cuda_shims.for_mlx_lm import copies_of, in_copies
 from edge0_cuda_shims.patch import Patch
 
 Function = Callable[..., Any]
@@ -177,6 +178,22 @@ def _wkv7(original: Any) -> Function:
     return _wkv7
 
 
+def _lstm_step(original: Any) -> Function:
+    from backend_cuda.runtime.tracing import transforming
+
+    kernel = original.__globals__["lstm_custom"]
+
+    @wraps(original)
+    def lstm_step(x: Any, h_in: Any, cell: Any, time_step: int) -> Any:
+        # The kernel misplaces the rows of a batch, and has no derivatives.
+        fits = len(x) == 1 and x.dtype == h_in.dtype == cell.dtype and _launches_kernels() and not transforming()
+        return (kernel if fits else original)(x, h_in, cell, time_step)
+
+    return lstm_step
+
+
+_SSM = copies_of("ssm")
+_RWKV = ("mlx_lm.models.rwkv7", "mlx_vlm.models.rwkv7.language")
 _DELTA, _LOSSES = "mlx_lm.models.gated_delta", "mlx_lm.tuner.losses"
 _DELTA_VARIANTS = {"": (False, False), "_masked": (True, False), "_vec": (False, True), "_vec_masked": (True, True)}
 
@@ -184,11 +201,13 @@ PATCHES = [
     Patch("mlx.core", "fast.metal_kernel", _metal_kernel),
     Patch("mlx.core", "device_info", _device_info),
     Patch("mlx.core", "metal.device_info", _device_info),
-    _as_on_a_mac("mlx_lm.models.ssm", "_ssm_kernel", "make_ssm_kernel"),
-    Patch("mlx_lm.models.ssm", "ssm_attn", _ssm_attn),
-    Patch("mlx_lm.models.ssm", "ssm_update", _ssm_update),
-    _as_on_a_mac("mlx_lm.models.rwkv7", "_wkv7_kernel", "_make_wkv7_kernel"),
-    Patch("mlx_lm.models.rwkv7", "Rwkv7TimeMixing._wkv7", _wkv7),
+    *(_as_on_a_mac(module, "_ssm_kernel", "make_ssm_kernel") for module in _SSM),
+    *in_copies(_SSM, "ssm_attn", _ssm_attn),
+    *in_copies(_SSM, "ssm_update", _ssm_update),
+    *(_as_on_a_mac(module, "_wkv7_kernel", "_make_wkv7_kernel") for module in _RWKV),
+    *in_copies(_RWKV, "Rwkv7TimeMixing._wkv7", _wkv7),
+    _as_on_a_mac("mlx_audio.sts.models.nemotron_reuse.mamba", "_scan_kernel", "_make_scan_kernel"),
+    Patch("mlx_audio.codec.models.encodec.encodec", "lstm_fallback", _lstm_step, optional=True),
     *(
         _as_on_a_mac(_DELTA, f"_gated_delta_kernel{end}", "_make_gated_delta_kernel", has_mask=mask, vectorized=vector)
         for end, (mask, vector) in _DELTA_VARIANTS.items()

@@ -1,4 +1,4 @@
-"""Have mlx-lm's loader stream the routed experts that do not fit from a model's files, and saving spare those files."""
+"""Have loaders stream the routed experts that do not fit from a model's files, and saving spare those files."""
 
 import threading
 from collections import defaultdict
@@ -64,7 +64,17 @@ def _place(model: Any, origins: Origins) -> None:
     placement.place(layers, sum(array.nbytes for _, array in tree_flatten(model.parameters())) - routed, locate)
 
 
+def _evaluate_with_progress(model: Any, given: dict[str, Any]) -> None:
+    """mlx-vlm's server shows how many layers have loaded, and can cancel between them."""
+    if (callback := given.get("progress_callback")) is not None:
+        from mlx_vlm.load_progress import LoadingProgress, evaluate_model
+
+        evaluate_model(model, LoadingProgress(given["model_path"], callback).update)
+
+
 def _load_model(original: Function) -> Function:
+    from inspect import signature
+
     import mlx.core as mx
     from mlx.utils import tree_flatten
 
@@ -79,15 +89,17 @@ def _load_model(original: Function) -> Function:
         origins: Origins = {}
         try:
             with _noting(origins):
-                model, config = original(model_path, True, *args, **kwargs)
+                loaded = original(model_path, True, *args, **kwargs)
         except (ValueError, KeyError, RuntimeError):  # These name parameters or tensors, never the file at fault.
             check_shards(Path(model_path))
             raise
+        model = loaded[0] if isinstance(loaded, tuple) else loaded  # mlx-lm returns the configuration too.
         _place(model, origins)
         origins.clear()  # Tensors that were stacked are freed as the stacks are made.
+        _evaluate_with_progress(model, signature(original).bind(model_path, lazy, *args, **kwargs).arguments)
         mx.eval(parameters := [array for _, array in tree_flatten(model.parameters())])
         unview(list(filter(is_computed, parameters)))  # Slices of whole rows were lazy until now, and so left alone.
-        return model, config
+        return loaded
 
     return load_model
 
@@ -153,11 +165,12 @@ _SUFFIXES = {
 PATCHES = [
     *(Patch("mlx.core", name, partial(_save_file, suffix)) for name, suffix in _SUFFIXES.items()),
     *(Patch("mlx_lm.utils", name, _save_folder) for name in ("save_model", "save")),
+    Patch("mlx_vlm.utils", "save_weights", _save_folder),
     Patch("mlx.core", "gather_qmm", _gather_qmm),
     Patch("mlx.core", "eval", replacement("backend_cuda.experts.streamed:eval")),
     *(
         Patch("mlx.core", name, _surviving_lack_of_memory)
         for name in ("eval", "async_eval", "array.item", "array.tolist")
     ),
-    Patch("mlx_lm.utils", "load_model", _load_model),
+    *(Patch(module, "load_model", _load_model) for module in ("mlx_lm.utils", "mlx_vlm.utils")),
 ]

@@ -98,8 +98,9 @@ def swaps() -> Iterator[tuple[Any, str, Callable[..., Any]]]:
     yield mx.fast, "rope", _rope
     yield mx.fast, "scaled_dot_product_attention", _attention
     yield gated_delta, "gated_delta", _gated_delta
-    if switch_layers := sys.modules.get("mlx_lm.models.switch_layers"):
-        yield switch_layers, "_gather_sort", _unsorted
+    for models in ("mlx_lm.models", "mlx_vlm.models", "mlx_audio.lm.models"):
+        if switch_layers := sys.modules.get(f"{models}.switch_layers"):
+            yield switch_layers, "_gather_sort", _unsorted
 
 
 def _emit(op: Op, operands: Sequence[mx.array | None], shape: Sequence[int], dtype: mx.Dtype, **attrs: Any) -> mx.array:
