@@ -7,7 +7,7 @@ import pytest
 
 from backend_cuda.ops import plan
 from backend_cuda.ops.attention import CausalAttention
-from backend_cuda.ops.formats import Format
+from backend_cuda.ops.formats import DENSE, Format
 from backend_cuda.ops.gated_delta import DeltaScan
 from backend_cuda.ops.gemm import Epilogue, Gemm
 from backend_cuda.ops.layout import Layout, Selector
@@ -78,6 +78,7 @@ def test_every_kernel_compiles(gpu):
             Gemm(packing, half, 2048, (512, 512), epilogue=Epilogue((), "return first;")).bind(16, gpu).kernel
         )
         kernels.append(Gemm(packing, half, 2048, (256, 1), may_split=True).bind(16, gpu).kernel)
+        kernels.append(Gemm(DENSE, dtype, 200, (256,), weight_dtype=dtype).bind(16, gpu).kernel)
     needs_sm_80 = {"chunked_delta"} if gpu.arch < 80 else set()
     needs_hopper = set() if gpu.hopper else {"gemm"}
     labels = {each.label for each in kernels} | needs_sm_80 | needs_hopper

@@ -186,7 +186,7 @@ template <int BITS_, int GROUP_> struct Minifloat {
   };
 };
 
-// Unquantized half-precision weights, for the step compiler's products. They go to the tensor cores as they are.
+// Unquantized weights, for compiled products. In half precision they go to the tensor cores as they are.
 struct Dense {
   static constexpr int BITS = 16, GROUP = 64;
   static constexpr bool BIASED = false;

@@ -1,4 +1,4 @@
-"""The Hopper GEMM: ``x @ w.T`` for quantized weights and any number of tokens, dense or grouped by expert."""
+"""The Hopper GEMM: ``x @ w.T`` for any number of tokens, dense or grouped by expert."""
 
 import re
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from backend_cuda.ops.formats import DENSE, Format
+from backend_cuda.ops.formats import DENSE, FLOATS, Format
 from backend_cuda.ops.gemm_routing import Routing
 from backend_cuda.runtime.device import Stream
 from backend_cuda.runtime.launch import Kernel, ceil_div, kernel
@@ -20,6 +20,8 @@ INTERLEAVED_BLOCK = 64
 _THREADS = 384  # A producer warpgroup and two consumers.
 _WINDOW_PITCH = 20  # The most bytes of a row's scales, or of its biases, in a Window.
 _BOOKKEEPING_BYTES = 3072  # Assignments and barriers.
+_ROW_SCALES_BYTES = 4096  # In the assignments, where x is split.
+_DENSE_K_MULTIPLE = 8  # Rows of weights and of x are copied in pieces of 16 bytes.
 
 
 class Epilogue(NamedTuple):
@@ -54,6 +56,9 @@ class Gemm:
     and row r reads ``x[r // x_repeats]``, or if ``indexed`` the row of x that a last extra input names. An ``epilogue``
     joins two matrices' results into one. ``may_split`` allows split-K. Inputs are aligned to 16 bytes, unless they may
     be ``views``. The columns of x, and those of an epilogue's result, may be interleaved: see ``gemm/interleave.cuh``.
+
+    ``DENSE`` matrices are of ``weight_dtype``. For float32 results, x is a ``HiLoSplit``, whose scales are a last extra
+    input, and each matrix that is not float16 is followed by the scales of its own ``HiLoSplit``.
     """
 
     format: Format
@@ -69,13 +74,28 @@ class Gemm:
     indexed: bool = False
     interleaved_x: bool = False
     interleaved_out: bool = False
+    weight_dtype: mx.Dtype | None = None
 
     def supports(self, gpu: Gpu) -> bool:
-        if not gpu.hopper or self.format == DENSE or not self.format.may_round_to(self.dtype):
+        if not (gpu.hopper and 0 < len(self.widths) <= MAX_MATRICES and min(self.k, *self.widths) > 0):
             return False
-        whole_pieces = self.k > 0 and self.k % 64 == 0 and self.k * self.format.bits % 128 == 0
-        widths_fit = 0 < len(self.widths) <= MAX_MATRICES and min(self.widths) > 0
-        return whole_pieces and widths_fit and self.experts <= tuning.MAX_ROUTED_MATRICES
+        if self.format == DENSE:
+            is_typed = self.dtype in FLOATS and self.weight_dtype in (FLOATS if self.x_parts > 1 else [self.dtype])
+            return is_typed and self.k % _DENSE_K_MULTIPLE == 0 and not (self.experts or self.views)
+        whole_pieces = self.k % 64 == 0 and self.k * self.format.bits % 128 == 0
+        return whole_pieces and self.format.may_round_to(self.dtype) and self.experts <= tuning.MAX_ROUTED_MATRICES
+
+    @property
+    def x_parts(self) -> int:
+        return 2 if self.dtype == mx.float32 else 1
+
+    @property
+    def scales_weights(self) -> bool:
+        return self.format == DENSE and self.x_parts > 1 and self.weight_dtype != mx.float16
+
+    @property
+    def bits(self) -> int:
+        return 8 * self.weight_dtype.size if self.weight_dtype else self.format.bits
 
     @property
     def can_interleave(self) -> bool:
@@ -151,19 +171,23 @@ class BoundGemm:
         epilogue = gemm.epilogue or Epilogue((), "return first;")
         extra_parameters = "".join(f", {parameter}" for parameter in epilogue.parameters)
         extra_names = [re.split(r"\W", parameter.strip())[-1] for parameter in epilogue.parameters]
-        weight_parameters, weight_matrices = _weight_declarations(len(gemm.widths), gemm.format)
+        weight_parameters, weight_matrices = _weight_declarations(gemm)
+        half = mx.float16 if gemm.x_parts > 1 else gemm.dtype
+        own_parameters = ", const u32* x_indices" * gemm.indexed + ", const float* x_scales" * (gemm.x_parts > 1)
         product = kernel(
             "gemm/gemm",
             self.gpu,
             FORMAT=gemm.format,
-            H=gemm.dtype,
+            H=half,
+            W=gemm.weight_dtype or half,
+            X_PARTS=gemm.x_parts,
             OUT=self._out_dtype,
             K=gemm.k,
             MATRICES=len(gemm.widths),
             WEIGHT_PARAMETERS=weight_parameters,
             WEIGHT_MATRICES=weight_matrices,
             GATED=gemm.epilogue is not None,
-            EXTRA_PARAMETERS=extra_parameters + (", const u32* x_indices" if gemm.indexed else ""),
+            EXTRA_PARAMETERS=extra_parameters + own_parameters,
             EXTRA_ARGUMENTS="".join(f", {name}" for name in extra_names),
             ROUTED=gemm.experts > 0,
             INDEXED=gemm.indexed,
@@ -177,7 +201,7 @@ class BoundGemm:
             BATCH=self._batch,
             DEPTH=tiling.depth,
             STAGES=self.stages,
-            WINDOWS=tuning.SCALE_WINDOWS,
+            WINDOWS=self._windows,
             ASSIGNMENTS=tuning.ASSIGNMENTS,
             BAND=tuning.BAND,
             SHARED=self.shared_bytes,
@@ -207,15 +231,21 @@ class BoundGemm:
         tokens = ceil_div(self.max_rows, groups * tiling.token_step) * tiling.token_step
         waves = ceil_div(self._column_tiles * groups * tiling.splits, self.gpu.processors)
 
-        multiplying = tiling.weight_rows * tiling.depth / (64 * 16) * (tokens / 2 + tuning.DECODE_CYCLES)
+        multiplying = tiling.weight_rows * tiling.depth / (64 * 16) * self._wgmma_cycles(tokens)
         loading = self._stage_bytes / tuning.L2_BYTES_PER_CYCLE
         stages = ceil_div(gemm.k, tiling.depth * tiling.splits)
         busiest = waves * (stages * (max(multiplying, loading) + tuning.STAGE_CYCLES) + tuning.TILE_CYCLES)
 
         bytes_per_cycle = tuning.MEMORY_BYTES_PER_CYCLE * self.gpu.processors
-        weight_bytes = matrices * sum(gemm.widths) * gemm.k * gemm.format.bits / 8
+        weight_bytes = matrices * sum(gemm.widths) * gemm.k * gemm.bits / 8
         partial_bytes = 4 * tiling.splits * self.max_rows * gemm.out_width if tiling.splits > 1 else 0
         return max(busiest, weight_bytes / bytes_per_cycle) + partial_bytes / bytes_per_cycle
+
+    def _wgmma_cycles(self, tokens: int) -> float:
+        """For 64 x 16 weights."""
+        gemm = self.gemm
+        products = gemm.x_parts + (gemm.bits == 32)
+        return products * tokens / 2 + tuning.DECODE_CYCLES * (gemm.format != DENSE or gemm.scales_weights)
 
     @property
     def _batch(self) -> int:
@@ -241,13 +271,17 @@ class BoundGemm:
     @property
     def _stage_bytes(self) -> int:
         tiling = self.tiling
-        return tiling.depth * (2 * tiling.tokens + tiling.weight_rows * self.gemm.format.bits // 8)
+        return tiling.depth * (2 * self.gemm.x_parts * tiling.tokens + tiling.weight_rows * self.gemm.bits // 8)
 
     @property
     def _other_bytes(self) -> int:
         planes = 2 if self.gemm.format.mode == "affine" else 1
-        windows = tuning.SCALE_WINDOWS * planes * self.tiling.weight_rows * _WINDOW_PITCH
-        return ceil_div(windows, 1024) * 1024 + _BOOKKEEPING_BYTES
+        windows = self._windows * planes * self.tiling.weight_rows * _WINDOW_PITCH
+        return ceil_div(windows, 1024) * 1024 + _BOOKKEEPING_BYTES + _ROW_SCALES_BYTES * (self.gemm.x_parts > 1)
+
+    @property
+    def _windows(self) -> int:
+        return 1 if self.gemm.format == DENSE else tuning.SCALE_WINDOWS
 
 
 @lru_cache(maxsize=4096)
@@ -261,16 +295,19 @@ def _bind(gemm: Gemm, max_tokens: int, gpu: Gpu) -> BoundGemm:
     candidates = [
         BoundGemm(gemm, max_rows, Tiling(tokens, weight_rows, splits, depth), gpu)
         for tokens in reversed(token_tiles)
-        for depth in (tuning.STAGE_DEPTHS if _is_light(gemm, tokens) else tuning.STAGE_DEPTHS[:1])
+        for depth in _depths(gemm, tokens)
         for splits in range(1, 1 + min(tuning.MAX_SPLITS if may_split else 1, ceil_div(gemm.k, depth)))
-        for weight_rows in (256, 128)
+        for weight_rows in ((256, 128) if gemm.x_parts == 1 else (128,))
     ]
     return min(candidates, key=BoundGemm.cycles)
 
 
-def _is_light(gemm: Gemm, tokens: int) -> bool:
-    """Say whether several deep stages fit in shared memory."""
-    return tokens <= tuning.MAX_NARROW_TOKENS and gemm.format.bits <= 4
+def _depths(gemm: Gemm, tokens: int) -> Sequence[int]:
+    """Return the depths at which several stages fit in shared memory."""
+    if gemm.format == DENSE:
+        return (tuning.DENSE_STAGE_DEPTH,)
+    is_light = tokens <= tuning.MAX_NARROW_TOKENS and gemm.format.bits <= 4
+    return tuning.STAGE_DEPTHS if is_light else tuning.STAGE_DEPTHS[:1]
 
 
 def _token_tile(rows: float) -> int:
@@ -278,12 +315,13 @@ def _token_tile(rows: float) -> int:
     return next((tokens for tokens in tuning.TOKEN_TILES if tokens >= rows), tuning.TOKEN_TILES[-1])
 
 
-def _weight_declarations(matrices: int, format: Format) -> tuple[str, str]:
+def _weight_declarations(gemm: Gemm) -> tuple[str, str]:
     """Return the kernel's parameters for the weights, and their initializers as a list of ``Matrix``."""
     parameters, initializers = [], []
-    for i in range(matrices):
-        codes, scales = f"codes{i}", f"scales{i}"
-        biases = f"biases{i}" if format.mode == "affine" else scales
+    for i in range(len(gemm.widths)):
+        codes = f"codes{i}"
+        scales = f"scales{i}" if gemm.format != DENSE or gemm.scales_weights else codes
+        biases = f"biases{i}" if gemm.format.mode == "affine" else scales
         parameters += [f"const u8* {name}" for name in dict.fromkeys((codes, scales, biases))]
         initializers.append(f"{{{codes}, {scales}, {biases}}}")
     return ", ".join(parameters), ", ".join(initializers)

@@ -62,6 +62,9 @@ MAX_NARROW_TOKENS = 64
 STAGE_DEPTHS = (128, 256)
 """The columns of K in a stage. With fewer, a row of 4-bit codes would be a single 32-byte sector."""
 
+DENSE_STAGE_DEPTH = 64
+"""The same for unquantized weights. Three or four stages of the largest tiles then fit."""
+
 MAX_STAGES = 8
 """More stages than this add nothing to hide the memory's latency."""
 
@@ -96,7 +99,7 @@ TILE_CYCLES = 4000
 
 MAX_THIN_WIDTH = 256
 MAX_THIN_DEPTH = 64
-"""thin.cu takes a matrix with at most this many rows, or columns. It keeps nothing in shared memory, so cuBLAS wins on
+"""thin.cu takes a matrix with at most this many rows, or columns. It keeps nothing in shared memory, so a GEMM wins on
 larger ones."""
 
 # Grouping rows by expert.

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 from oracle import DTYPES, FORMATS, assert_accurate, exact, normal, rounded, weights
 
-from backend_cuda.ops.formats import Format
+from backend_cuda.ops.formats import DENSE, Format
 from backend_cuda.ops.gemm import Epilogue, Gemm, Tiling
 from backend_cuda.ops.gemm_routing import Routing
+from backend_cuda.ops.product import HiLoSplit
 from backend_cuda.runtime import device
 
 SWIGLU_WITH_BIAS = Epilogue(
@@ -101,6 +102,47 @@ def test_interleaved_columns(hopper, name, dtype, tiling):
     k = 640 if name == "4bit-g128" else 576
     gemm = describe(name, dtype, k, (192, 192), experts=3, interleaved_x=True, interleaved_out=True)
     check(hopper, name, replace(gemm, epilogue=SWIGLU_WITH_BIAS), 40, 64, tiling)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "weight_dtype", "k", "tiling"),
+    [
+        (mx.bfloat16, mx.bfloat16, 200, Tiling(32, 256, 2, 64)),
+        (mx.float32, mx.float32, 200, Tiling(32, 128, 1, 64)),
+        *(
+            pytest.param(dtype, weight_dtype, k, None, marks=pytest.mark.gpu)
+            for dtype, weight_dtype in [
+                (mx.float16,) * 2,
+                (mx.bfloat16,) * 2,
+                *((mx.float32, each) for each in DTYPES.values()),
+            ]
+            for k in (768, 4304)
+        ),
+    ],
+)
+def test_unquantized_weights(hopper, dtype, weight_dtype, k, tiling):
+    """In float32, rows of x and of the weights lie far outside the range of float16."""
+    tokens, widths = (37, (132, 8)) if tiling else (1500, (1152, 2052))
+    gemm = Gemm(DENSE, dtype, k, widths, may_split=True, weight_dtype=weight_dtype)
+    bound, integers = gemm.bind(1 << tokens.bit_length(), hopper), mx.array([tokens], mx.int32)
+    bound = replace(bound, tiling=tiling or bound.tiling)
+
+    def sizes(rows, is_scaled):
+        return 2.0 ** (np.arange(rows)[:, None] % 7 * 10 - 30) if is_scaled else np.ones((rows, 1))
+
+    def split(x):
+        return HiLoSplit(x.dtype, 2, k)(x, integers, len(x), hopper)
+
+    x_sizes, w_sizes = sizes(tokens, gemm.x_parts > 1), [sizes(width, gemm.scales_weights) for width in widths]
+    x = rounded(exact(normal((tokens, k), dtype)) * x_sizes, dtype)
+    matrices = [rounded(exact(normal((len(own), k), weight_dtype, 1)) * own, weight_dtype) for own in w_sizes]
+    packed = [each for w in matrices for each in ((w, split(w)[1]) if gemm.scales_weights else (w,))]
+    parts, *extras = split(x) if gemm.x_parts > 1 else [x]
+    out = exact(bound(parts, packed, integers, (), extras)).reshape(bound.splits, -1, sum(widths))[:, :tokens].sum(0)
+    units = x_sizes * np.concatenate(w_sizes).T
+    expected = exact(x) @ np.concatenate(list(map(exact, matrices))).T / units
+    tolerance = {mx.float32: 1e-6, mx.float16: 1e-3, mx.bfloat16: 8e-3}[dtype]
+    np.testing.assert_allclose(out / units, expected, rtol=0, atol=tolerance * np.abs(expected).max())
 
 
 @pytest.mark.parametrize(("tokens", "experts"), [(0, 3), (3, 70), (700, 70), (1100, 2)])

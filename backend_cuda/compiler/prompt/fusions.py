@@ -5,11 +5,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from math import prod
 from typing import NamedTuple
 
+import mlx.core as mx
+
 from backend_cuda.compiler.frontend import token_axis
 from backend_cuda.compiler.ir.analysis import ancestors
 from backend_cuda.compiler.ir.graph import Node, Op, walk
 from backend_cuda.compiler.prompt import sizes
 from backend_cuda.ops.attention import CausalAttention
+from backend_cuda.ops.formats import FLOATS
 from backend_cuda.ops.gated_delta import DeltaScan
 from backend_cuda.runtime.probe import Gpu
 
@@ -53,6 +56,16 @@ def fits_a_row_kernel(node: Node) -> bool:
         case Op.ARGSORT:
             return source.shape[-1] <= MAX_ROW_SORT and source.dtype.size < 8
     return False
+
+
+def stored_matrix(product: Node) -> Node:
+    """``x @ w.T`` widens a half-precision matrix, between two transposes, for a float32 x. Kernels need no copy."""
+    weights = product.inputs[1]
+    for op in (Op.TRANSPOSE, Op.CAST, Op.TRANSPOSE):
+        if weights.op != op or len(weights.shape) != 2 or weights.attrs.get("axes", (1, 0)) != (1, 0):
+            return product.inputs[1]
+        [weights] = weights.inputs
+    return weights if weights.dtype in FLOATS and product.dtype == mx.float32 else product.inputs[1]
 
 
 # Attention and the delta rule

@@ -10,6 +10,8 @@ from itertools import count
 from math import prod
 from typing import Any, NamedTuple
 
+import mlx.core as mx
+
 from backend_cuda.compiler.ir.analysis import LAYOUT, ancestors
 from backend_cuda.compiler.ir.graph import Node, Op, walk
 from backend_cuda.compiler.prompt import eager, fusions, row_kernel, sizes, storing
@@ -20,6 +22,7 @@ from backend_cuda.compiler.prompt.row_kernel import Operand, Order, RowKernel
 from backend_cuda.compiler.prompt.thin import Thin, find_thin
 from backend_cuda.compiler.prompt.tiled import TiledLaunch
 from backend_cuda.ops.gemm import Gemm
+from backend_cuda.ops.product import HiLoSplit
 from backend_cuda.runtime.probe import Gpu
 
 _FRESH = (Op.QMM, Op.GATHER_QMM, Op.MATMUL, Op.ATTENTION, Op.DELTA_SCAN)
@@ -88,14 +91,15 @@ class Plan:
         logits = {node: found for node in results if (found := fusions.find_logits(node, self._readers))}
         in_logits = {node for found in logits.values() for node in found.nodes if node.op != Op.BROADCAST}
         nodes = [node for node in nodes if node not in in_logits]
-        products = find_products(nodes, {*states, *results}, self._readers, self._gpu) if self._gpu else []
+        thin = find_thin(nodes, self._gpu) if self._gpu else []
+        thin_of = {member: each for each in thin for member in each.members}
+        others = [node for node in nodes if node not in thin_of]
+        products = find_products(others, {*states, *results}, self._readers, self._gpu) if self._gpu else []
         for each in products:
             if each.gemm.interleaved_x:
                 self._orders[each.x] = (Order.INTERLEAVED,) if each.is_sole_reader else tuple(Order)
         products_of = {member: each for each in products for member in each.members}
-        thin = find_thin(nodes, self._gpu) if self._gpu else []
-        thin_of = {member: each for each in thin for member in each.members}
-        launched = [node for node in nodes if not self._is_on_demand(node)]
+        launched = [node for node in _fixed_first(nodes) if not self._is_on_demand(node)]
         due = _after_their_last_launch(states, nodes, launched)
         for node in launched:
             if node in products_of:
@@ -151,8 +155,14 @@ class Plan:
         else:
             x, *routes = self._plain([products.x, *indices])
         weights = [node for member in products.members for node in packed_weights(member)]
+        x_scales: list[int] = []
+        if products.gemm.x_parts > 1:
+            split = HiLoSplit(products.gemm.dtype, products.gemm.x_parts, products.gemm.k, products.gemm.per_token)
+            x, *x_scales = self._once((split, x), split, x, outputs=2)
+        if products.gemm.scales_weights:
+            weights = [node for matrix in weights for node in (matrix, self._row_scales(matrix))]
         tables = [self._once((each, products.gemm.experts), RoutingLaunch(products.gemm), each)[0] for each in routes]
-        inputs = [x, *self._plain([*weights, *products.extras]), *tables]
+        inputs = [x, *self._plain([*weights, *products.extras]), *x_scales, *tables]
         [slot] = self._add(GemmLaunch(products.gemm, len(weights)), inputs, 1)
         if products.combined:
             return self._keep(made, slot, Order.INTERLEAVED if products.gemm.interleaved_out else Order.PLAIN)
@@ -161,6 +171,13 @@ class Plan:
         for member in products.members:
             self._stored[member] = _Stored(slot, pitch, column, split_by=split_by)
             column += member.shape[-1]
+
+    def _row_scales(self, matrix: Node) -> Node:
+        assert self._gpu
+        array = matrix.attrs["array"]
+        _, scales = HiLoSplit(array.dtype, 1, array.shape[1])(array, array, len(array), self._gpu)
+        mx.eval(scales)
+        return Node(Op.WEIGHT, (), scales.shape, scales.dtype, {"array": scales})
 
     def _launch_tiled(self, products: Products) -> None:
         assert self._gpu
@@ -333,6 +350,15 @@ class Plan:
         count = 1 + max(index for _, index in results)
         slots = self._add(eager.Evaluate(node), inputs, count, uses_kv=uses_kv, ends_layer=ends_layer)
         self._arrays |= {result: slots[index] for result, index in results}
+
+
+def _fixed_first(nodes: Sequence[Node]) -> list[Node]:
+    """Put first what does not depend on the tokens. Its products are eager launches, which would part the kernels."""
+    varying: set[Node] = set()
+    for node in nodes:
+        if sizes.varying_axes(node) or not varying.isdisjoint(node.inputs):
+            varying.add(node)
+    return sorted(nodes, key=varying.__contains__)
 
 
 def _after_their_last_launch(

@@ -1,4 +1,4 @@
-"""Rules that join a prompt's quantized products into launches of the GEMM."""
+"""Rules that join a prompt's products into launches of the GEMM."""
 
 from collections import defaultdict
 from collections.abc import Container, Sequence
@@ -11,8 +11,9 @@ import mlx.core as mx
 from backend_cuda.compiler.ir.analysis import LAYOUT, ancestors
 from backend_cuda.compiler.ir.graph import Node, Op
 from backend_cuda.compiler.prompt import epilogue, sizes
-from backend_cuda.compiler.prompt.fusions import ELEMENTWISE, Readers, fits_a_row_kernel
+from backend_cuda.compiler.prompt.fusions import ELEMENTWISE, Readers, fits_a_row_kernel, stored_matrix
 from backend_cuda.compiler.prompt.tiled import TiledLaunch
+from backend_cuda.ops.formats import DENSE
 from backend_cuda.ops.gemm import INTERLEAVED_BLOCK, MAX_MATRICES, Gemm
 from backend_cuda.runtime.probe import Gpu
 
@@ -36,14 +37,14 @@ class Products:
 
 
 def find_products(nodes: Sequence[Node], outputs: Container[Node], readers: Readers, gpu: Gpu) -> list[Products]:
-    """Return the launches for all the quantized products that a kernel of the program takes."""
+    """Return the launches for all the products among ``nodes`` that the GEMM or a tiled kernel takes."""
     tiled = []
     siblings = defaultdict[Any, list[Products]](list)
     for node in nodes:
         single = _single_product(node)
         if single and single.gemm.supports(gpu):
             siblings[single.x, single.routes, replace(single.gemm, widths=())].append(single)
-        elif single and _is_tiled(single, gpu):
+        elif single and node.op != Op.MATMUL and _is_tiled(single, gpu):
             tiled.append(replace(single, is_tiled=True))
     found = []
     for singles in siblings.values():
@@ -60,17 +61,27 @@ def _is_tiled(single: Products, gpu: Gpu) -> bool:
 
 
 def packed_weights(product: Node) -> tuple[Node, ...]:
+    if product.op == Op.MATMUL:
+        return (stored_matrix(product),)
     return product.inputs[2 if product.op == Op.GATHER_QMM else 1 :]
 
 
 def _single_product(node: Node) -> Products | None:
-    if node.op not in (Op.QMM, Op.GATHER_QMM) or sizes.token_axis_of(node) != 0:
+    if node.op not in (Op.QMM, Op.GATHER_QMM, Op.MATMUL) or sizes.token_axis_of(node) != 0:
         return None
     x, weights = node.inputs[0], packed_weights(node)
     if x.dtype != node.dtype or any(each.op != Op.WEIGHT for each in weights):
         return None
-    gemm = Gemm(node.attrs["format"], node.dtype, x.shape[-1], (node.shape[-1],), per_token=sizes.rows_per_token(node))
-    if node.op == Op.QMM:
+    gemm = Gemm(
+        node.attrs.get("format", DENSE),
+        node.dtype,
+        x.shape[-1],
+        (node.shape[-1],),
+        per_token=sizes.rows_per_token(node),
+    )
+    if node.op == Op.MATMUL:
+        gemm = replace(gemm, weight_dtype=weights[0].dtype)
+    if node.op != Op.GATHER_QMM:
         return Products(gemm, [node], sizes.same_rows(x), None)
     if x.shape[1] != 1 or not node.attrs["transpose"]:
         return None

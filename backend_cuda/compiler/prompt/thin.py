@@ -8,6 +8,7 @@ import mlx.core as mx
 
 from backend_cuda.compiler.ir.graph import Node, Op
 from backend_cuda.compiler.prompt import sizes
+from backend_cuda.compiler.prompt.fusions import stored_matrix
 from backend_cuda.ops import thin
 from backend_cuda.ops.formats import FLOATS
 from backend_cuda.ops.thin import ThinProducts
@@ -51,19 +52,10 @@ def find_thin(nodes: Sequence[Node], gpu: Gpu) -> list[Thin]:
 def _suits(node: Node, gpu: Gpu) -> bool:
     if node.op != Op.MATMUL or len(node.shape) != 2 or sizes.token_axis_of(node) != 0:
         return False
-    x, weights = node.inputs[0], _weights(node)
+    x, weights = node.inputs[0], stored_matrix(node)
     is_plain = weights.op == Op.WEIGHT and sizes.rows_per_token(node) == 1 and x.dtype == node.dtype
-    return is_plain and thin.suits(weights.dtype, x.shape[-1], node.shape[-1], gpu)
-
-
-def _weights(product: Node) -> Node:
-    """``x @ w.T`` widens a bfloat16 matrix, between two transposes, for a float32 x. The kernel needs no such copy."""
-    weights = product.inputs[1]
-    for op in (Op.TRANSPOSE, Op.CAST, Op.TRANSPOSE):
-        if weights.op != op or len(weights.shape) != 2 or weights.attrs.get("axes", (1, 0)) != (1, 0):
-            return product.inputs[1]
-        [weights] = weights.inputs
-    return weights if (weights.dtype, product.dtype) == (mx.bfloat16, mx.float32) else product.inputs[1]
+    is_typed = weights.dtype in (node.dtype, mx.bfloat16)
+    return is_plain and is_typed and thin.suits(weights.dtype, x.shape[-1], node.shape[-1], gpu)
 
 
 def _activations(product: Node) -> Node:
@@ -79,6 +71,6 @@ def _launch(members: list[Node], placed: dict[Node, tuple[int, int]], earlier: S
     if x in placed:
         pitch = earlier[placed[x][0]].op.columns[-1]
         columns = tuple(placed[_activations(member)][1] for member in members)
-    weights, widths = list(map(_weights, members)), tuple(member.shape[-1] for member in members)
+    weights, widths = list(map(stored_matrix, members)), tuple(member.shape[-1] for member in members)
     op = ThinProducts(x.dtype, weights[0].dtype, k, pitch, columns, widths, is_wide=members[0].dtype == mx.float32)
     return Thin(op, members, weights, x, is_chained=x in placed)

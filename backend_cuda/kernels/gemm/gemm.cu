@@ -5,6 +5,7 @@
 //
 // Parameters:
 //   FORMAT, H, OUT, K        the weights' format, the types of x and out, and the length of a row
+//   W, X_PARTS               the type of Dense weights, or else H; 2 if x is split, with `x_scales` in EXTRA_PARAMETERS
 //   MATRICES, WEIGHT_*       how many matrices share x; their parameters, and those as a list of `Matrix`
 //   GATED, EXTRA_*           whether a function `epilogue` joins two matrices' sums; its own inputs
 //   ROUTED                   whether route.cu has grouped the rows by expert
@@ -17,7 +18,10 @@
 #include "gemm/gemm_consumer.cuh"
 #include "gemm/gemm_producer.cuh"
 
-constexpr const u32* x_indices = nullptr;  // A parameter of this name hides it.
+// Parameters of these names hide them.
+constexpr const u32* x_indices = nullptr;
+constexpr const float* x_scales = nullptr;
+
 constexpr int PRODUCER_REGISTERS = 56, CONSUMER_REGISTERS = 224;
 
 // If ROUTED, `table` is route.cu's. Otherwise there are `per_token` rows for each of table[0] tokens, or
@@ -42,6 +46,7 @@ extern "C" __global__ void __launch_bounds__(PRODUCERS + CONSUMERS, 1)
         {u32(width0), u32(width1), u32(width2), u32(width3)},
         {table, u32(max_groups), TOKENS},
         x_indices,
+        x_scales,
         rows,
         u32(max_rows),
         u32(x_repeats),

@@ -2,10 +2,7 @@
 //
 // The weights are wgmma's A operand and the tokens its N, so few tokens cost little. A step is 32 of K. Each BATCH of
 // steps is decoded while the tensor cores work on the one before.
-#include "gemm/gemm_shared.cuh"
-
-using Decoder = Format::Rounded<H>;
-template <u32 WIDTH> using Accumulators = float[WGMMA_TILES][WIDTH / 8][4];
+#include "gemm/gemm_dense.cuh"
 
 // The same value in every lane. Knowing that, the compiler keeps wgmma's descriptors in uniform registers.
 DEVICE u32 uniform(u32 value) { return __shfl_sync(ALL_LANES, value, 0); }
@@ -16,7 +13,8 @@ DEVICE u32 kept(u32 value) { return __shfl_xor_sync(ALL_LANES, value, 0); }
 DEVICE u32 own_quad() { return (threadIdx.x - PRODUCERS) / 4; }
 
 // One thread's weights for a stage, on their way from shared memory to wgmma.
-struct StageWeights {
+template <class Format> struct StageWeights {
+  using Decoder = typename Format::template Rounded<H>;
   static constexpr u32 STEPS = DEPTH / 32;
   static constexpr u32 GROUPS = INTERLEAVED_X ? 1 : math::max(32 / Format::GROUP, 1);  // In a lane's part of a step.
   static constexpr u32 LOAD_WORDS = Format::BITS % 4 == 0 ? 4 : Format::BITS % 2 == 0 ? 2 : 1;
@@ -119,18 +117,33 @@ struct Consumer {
       if (tokens <= WIDTH - TOKEN_STEP) return run_narrowest<WIDTH - TOKEN_STEP>(assignment, tokens, out, out_width, finish);
     }
     Accumulators<WIDTH> sums = {};
-    multiply<WIDTH>(assignment.tile, sums);
+    if constexpr (DENSE) {
+      multiply_dense<WIDTH>(assignment, sums);
+    } else {
+      multiply<WIDTH, Format>(assignment.tile, sums);
+    }
+    UNROLL for (u32 i = 0; i < WGMMA_TILES; ++i) wgmma_pin<WIDTH / 8>(sums[i]);
     store<WIDTH>(assignment, tokens, sums, out, out_width, finish);
   }
 
-  template <u32 WIDTH> DEVICE void multiply(const OutputTile& tile, Accumulators<WIDTH>& sums) {
+  template <u32 WIDTH> DEVICE void multiply_dense(const Assignment& assignment, Accumulators<WIDTH>& sums) {
+    DenseProducts<WIDTH> products(quad, lane_in_quad);
+    const u32 stages = uniform(assignment.tile.end_stage - assignment.tile.first_stage);
+    _Pragma("unroll 1") for (u32 i = 0; i < stages; ++i, at.stage.advance()) {
+      at.stage.wait_until_full(shared.stage_ring);
+      products.add(shared.stages[at.stage.slot], assignment, sums);
+      shared.stage_ring.release(at.stage.slot);
+    }
+  }
+
+  template <u32 WIDTH, class Format> DEVICE void multiply(const OutputTile& tile, Accumulators<WIDTH>& sums) {
     const u32 first_stage = uniform(tile.first_stage), end_stage = uniform(tile.end_stage);
     const u32 first_row = tile.weight_row + weight_row_of(own_quad() * THREAD_COLUMNS);
     _Pragma("unroll 1") for (u32 k_stage = first_stage; k_stage < end_stage; ++k_stage) {
       at.stage.wait_until_full(shared.stage_ring);  // The copies have landed by then, so wgmma needs no proxy fence.
       const Stage& stage = shared.stages[at.stage.slot];
       const u32 first_group = k_stage % WINDOW_STAGES * DEPTH / Format::GROUP;
-      StageWeights weights(stage, shared.windows[at.window.slot], quad, lane_in_quad, first_group, first_row);
+      StageWeights<Format> weights(stage, shared.windows[at.window.slot], quad, lane_in_quad, first_group, first_row);
       weights.load_batch(0);
       UNROLL for (u32 step = 0; step < DEPTH / 32; step += BATCH) {
         if (step > 0 && 32 * step == K % DEPTH && k_stage == K_STAGES - 1) break;
@@ -146,10 +159,9 @@ struct Consumer {
         at.window.advance();
       }
     }
-    UNROLL for (u32 i = 0; i < WGMMA_TILES; ++i) wgmma_pin<WIDTH / 8>(sums[i]);
   }
 
-  template <u32 WIDTH> static DEVICE void start_batch(StageWeights& weights, u32 first_step, Accumulators<WIDTH>& sums) {
+  template <u32 WIDTH, class Weights> static DEVICE void start_batch(Weights& weights, u32 first_step, Accumulators<WIDTH>& sums) {
     u32 a[BATCH][2][WGMMA_TILES][4];
     UNROLL for (u32 i = 0; i < BATCH; ++i) weights.decode(first_step + i, a[i]);
     UNROLL for (u32 half = 0; half < 2 * BATCH; ++half) {
@@ -175,11 +187,21 @@ struct Consumer {
     if (first_column >= tile.columns) return;
     const u32 columns = WHOLE ? THREAD_COLUMNS : math::min(tile.columns - first_column, THREAD_COLUMNS);
     const u32 out_column = tile.out_column + first_column;
+    float weight_scales[THREAD_ROWS];
+    if constexpr (SCALED_WEIGHTS) {
+      UNROLL for (u32 r = 0; r < THREAD_ROWS; ++r) weight_scales[r] = assignment.weight_scales[r][own_quad()];
+    }
     UNROLL for (u32 run = 0; run < WIDTH / 8; ++run) {
       const u32 first_token = 8 * run + threadIdx.x % 4 * 2;
       const auto out_rows = *reinterpret_cast<const Vector<u32, 2>*>(&assignment.out_rows[first_token]);
       UNROLL for (u32 odd = 0; odd < 2; ++odd) {
-        const auto sum = [&](u32 r) { return sums[r / 2][run][r % 2 * 2 + odd] * Decoder::GAIN; };
+        const auto sum = [&](u32 r) {
+          float value = sums[r / 2][run][r % 2 * 2 + odd];
+          if constexpr (!DENSE) value *= ROUNDED_GAIN<H>;
+          if constexpr (SCALED_WEIGHTS) value *= weight_scales[r];
+          if constexpr (X_PARTS > 1) value *= assignment.x_scales[first_token + odd];
+          return value;
+        };
         float values[THREAD_COLUMNS];
         UNROLL for (u32 c = 0; c < THREAD_COLUMNS; ++c) {
           const u32 column = tile.out_column + weight_row_of(first_column) + weight_row_of(math::min(c, columns - 1));

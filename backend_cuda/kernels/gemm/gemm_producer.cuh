@@ -13,6 +13,7 @@ struct Operands {
   u32 widths[4];
   RoutingTable<const u32> routing;
   const u32* x_indices;
+  const float* x_scales;
   u32 rows, max_rows, x_repeats, x_count, splits;
 };
 
@@ -95,10 +96,21 @@ template <bool ALIGNED> struct Producer {
         x_rows[i] = math::min(operands.x_indices[x_rows[i]], operands.x_count - 1);
       }
     }
+    if constexpr (X_PARTS > 1) copy_row_scales(assignment, start);
     if (threadIdx.x == 0) assignment.tile = tile;
     shared.assignment_ring.full[at.assignment.slot].arrive();
     at.assignment.advance();
     return tile.tokens > 0;
+  }
+
+  DEVICE void copy_row_scales(Assignment& assignment, u32 start) const {
+    const u32 token = threadIdx.x % TOKENS, r = threadIdx.x / QUADS, quad = threadIdx.x % QUADS;
+    copy<4>(&assignment.x_scales[token], operands.x_scales + start + token, threadIdx.x < tile.tokens);
+    if constexpr (SCALED_WEIGHTS) {
+      const u8* scales = r < THREAD_COLUMNS ? sources[0].scales : sources[OPERANDS - 1].scales;
+      const u32 column = quad * THREAD_COLUMNS + r % THREAD_COLUMNS;
+      copy<4>(&assignment.weight_scales[r][quad], scales + 4 * column, tile.tokens && column < tile.columns);
+    }
   }
 
   // Blocks that run together take the columns of one group, and so share its rows of x.
@@ -141,14 +153,14 @@ template <bool ALIGNED> struct Producer {
     tile.weight_row = tile.expert * width + column;
     UNROLL for (Matrix& source : sources) {
       source.codes += u64(tile.weight_row) * (16 * ROW_PIECES);
-      source.scales += u64(tile.weight_row) * SCALE_ROW_BYTES;
+      source.scales += u64(tile.weight_row) * (DENSE ? sizeof(float) : SCALE_ROW_BYTES);
       source.biases += u64(tile.weight_row) * SCALE_ROW_BYTES;
     }
   }
 
   // What lies past the tile's tokens or columns is not copied. It reaches only sums that nobody stores.
   DEVICE void fill(u32 stage) {
-    if (stage == tile.first_stage || stage % WINDOW_STAGES == 0) {
+    if (!DENSE && (stage == tile.first_stage || stage % WINDOW_STAGES == 0)) {
       at.window.wait_until_empty(shared.window_ring);
       copy_scales(shared.windows[at.window.slot], stage / WINDOW_STAGES);
       at.window.advance();
@@ -175,6 +187,15 @@ template <bool ALIGNED> struct Producer {
     }
   }
 
+  // Unquantized rows may end within a stage, which is multiplied whole. So what is not wanted must be zero.
+  static DEVICE void copy_piece(Words4* to, const void* from, bool wanted) {
+    if constexpr (DENSE && K % DEPTH != 0) {
+      cp_async(to, from, wanted);
+    } else {
+      copy<16>(to, from, wanted);
+    }
+  }
+
   // Each address below is one base for the thread plus a constant, which costs no instruction.
   DEVICE void copy_codes(Stage& stage, u32 k_stage) const {
     using Share = RowShare<STAGE_PIECES>;
@@ -186,7 +207,7 @@ template <bool ALIGNED> struct Producer {
     auto* to = &stage.codes[0][Share::quad()][swizzled_piece(Share::piece(), Share::quad())];
     Share::for_each_row([&](u32 operand, u32 more_columns, u32 more_rows) {
       const u8* from = sources[operand].codes + offset;
-      copy<16>(to + more_rows * STAGE_PIECES, from + more_columns * ROW_BYTES, int(more_columns) < columns_left);
+      copy_piece(to + more_rows * STAGE_PIECES, from + more_columns * ROW_BYTES, int(more_columns) < columns_left);
     });
   }
 
@@ -214,10 +235,12 @@ template <bool ALIGNED> struct Producer {
     const H* first_row = operands.x + (k_stage * DEPTH + 8 * piece);
     Words4* to = &stage.x[0][token][piece ^ token % 8];
     UNROLL for (int i = 0; i < X_COPIES; ++i) {
-      const H* from = static_cast<const H*>(row_address(first_row, x_rows[i], K * sizeof(H)));
-      UNROLL for (u32 part = 0; part < DEPTH / 64; ++part) {
-        const bool inside = K % DEPTH == 0 || k_stage * DEPTH + 64 * part < K;
-        copy<16>(to + 8 * (part * TOKENS + i * X_STRIDE), from + 64 * part, inside && i * int(X_STRIDE) < tokens_left);
+      const H* from = static_cast<const H*>(row_address(first_row, x_rows[i], X_PARTS * K * sizeof(H)));
+      UNROLL for (u32 panel = 0; panel < DEPTH / 64 * X_PARTS; ++panel) {
+        const u32 column = panel / X_PARTS * 64, part = panel % X_PARTS;
+        const bool inside = K % DEPTH == 0 || k_stage * DEPTH + column + (K % 64 ? 8 * piece : 0) < K;
+        const bool wanted = inside && i * int(X_STRIDE) < tokens_left;
+        copy_piece(to + 8 * (panel * TOKENS + i * X_STRIDE), from + part * K + column, wanted);
       }
     }
   }

@@ -1,9 +1,16 @@
 // What gemm.cu's producer and consumers share: the layout of shared memory, and the rings that hand it back and forth.
 #include "formats.cuh"
 #include "gemm/interleave.cuh"
+#include "gemm/split.cuh"
 
 using Format = FORMAT;
 using Scale = Format::Scale;
+
+constexpr bool DENSE = same<Format, Dense>, SCALED_WEIGHTS = !same<W, H>;
+constexpr u32 WEIGHT_BITS = DENSE ? 8 * sizeof(W) : Format::BITS;
+static_assert(X_PARTS == 1 || (DENSE && WGMMA_TILES == 1));
+
+template <u32 WIDTH> using Accumulators = float[WGMMA_TILES][WIDTH / 8][4];
 
 constexpr u32 PRODUCERS = 128, CONSUMERS = 256;
 
@@ -20,8 +27,8 @@ __device__ constexpr u32 weight_row_of(u32 column) { return INTERLEAVED_OUT ? in
 
 // A stage is DEPTH of K. Codes move in pieces of 16 bytes.
 constexpr u32 K_STAGES = ceil_div(K, DEPTH);
-constexpr u32 ROW_PIECES = K * Format::BITS / 128;
-constexpr u32 STAGE_PIECES = DEPTH * Format::BITS / 128;
+constexpr u32 ROW_PIECES = K * WEIGHT_BITS / 128;
+constexpr u32 STAGE_PIECES = DEPTH * WEIGHT_BITS / 128;
 
 // A stage needs only a few bytes of each row's scales, so they move in windows that serve several stages. Where a row
 // of scales is no whole number of words, its window starts at the word before, and is a word longer.
@@ -38,12 +45,13 @@ DEVICE u32 window_offset(u32 row) { return row * SCALE_ROW_BYTES % 4; }
 // Where a row keeps a piece of its codes, so that the eight quads of a warp read different banks.
 DEVICE u32 swizzled_piece(u32 piece, u32 quad) {
   constexpr bool POWER_OF_TWO = (STAGE_PIECES & (STAGE_PIECES - 1)) == 0;
-  if (INTERLEAVED_X) return piece ^ (quad % 4 * math::min(STAGE_PIECES, 8u) / 8 * 2);  // A quad reads two pieces.
+  constexpr bool QUAD_READS_TWO = INTERLEAVED_X || WEIGHT_BITS == 32;
+  if (QUAD_READS_TWO) return piece ^ (quad % 4 * math::min(STAGE_PIECES, 8u) / 8 * 2);
   return POWER_OF_TWO ? piece ^ (quad % 8 * math::min(STAGE_PIECES, 8u) / 8) : piece;
 }
 
 struct alignas(1024) Stage {
-  Words4 x[DEPTH / 64][TOKENS][8];  // As `wgmma` needs it.
+  Words4 x[DEPTH / 64 * X_PARTS][TOKENS][8];  // As `wgmma` needs it.
   Words4 codes[THREAD_ROWS][QUADS][STAGE_PIECES];
 };
 
@@ -64,6 +72,8 @@ struct alignas(16) OutputTile {
 struct Assignment {
   OutputTile tile;
   u32 out_rows[TOKENS];
+  // Of rows that are split. They have landed when the tile's first stage is full.
+  float x_scales[X_PARTS > 1 ? TOKENS : 2], weight_scales[X_PARTS > 1 ? THREAD_ROWS : 1][X_PARTS > 1 ? QUADS : 2];
 };
 
 // A ring of SLOTS buffers. All producer threads arrive when a slot is full, and all consumer warps when it is empty.

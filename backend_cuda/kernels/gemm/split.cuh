@@ -4,6 +4,8 @@
 
 DEVICE float finite_magnitude(float value) { return fabsf(value) <= 3.4028235e38f ? fabsf(value) : 0.0f; }
 
+DEVICE float inverse_of_power(float power) { return __uint_as_float((254 << 23) - __float_as_uint(power)); }
+
 struct Splitter {
   int exponent;  // Biased. It brings the row's largest value to between 2^14 and 2^15.
   DEVICE explicit Splitter(float largest) : exponent(math::max(int(__float_as_uint(largest) >> 23) - 14, 1)) {}
@@ -11,7 +13,7 @@ struct Splitter {
 
   // Store the parts `pitch` apart.
   template <int COUNT> DEVICE void store(float value, f16* to, int pitch) const {
-    value *= __uint_as_float((254 - exponent) << 23);
+    value *= inverse_of_power(scale());
     const f16 high = value;
     to[0] = high;
     if constexpr (COUNT == 2) to[pitch] = finite_magnitude(value) > 0 ? value - high : 0.0f;
