@@ -38,14 +38,17 @@ def build(name: str, bits: int | str = 4, dtype: mx.Dtype = mx.bfloat16, **overr
     return randomized(model, bits, dtype, config.get("expert_mode"))
 
 
-def randomized(model: nn.Module, bits: int | str, dtype: mx.Dtype, expert_mode: str | None = None) -> nn.Module:
+def randomized(
+    model: nn.Module, bits: int | str, dtype: mx.Dtype, expert_mode: str | None = None, within: str = ""
+) -> nn.Module:
     """Give a new model its weights.
 
-    Every layer that can be quantized is, unless ``bits`` is 16. It may also name a recipe, such as ``"mixed_3_6"``.
+    Every layer whose path starts with ``within`` is quantized if it can be, unless ``bits`` is 16. That may also name a
+    recipe, such as ``"mixed_3_6"``.
     """
 
     def packing(path: str, module: nn.Module) -> bool | dict[str, Any]:
-        if not hasattr(module, "to_quantized") or bits == 16:
+        if not hasattr(module, "to_quantized") or bits == 16 or not path.startswith(within):
             return False
         if isinstance(bits, str):
             return import_module("mlx_lm.convert").mixed_quant_predicate_builder(bits, model)(path, module)
@@ -69,3 +72,12 @@ def randomized(model: nn.Module, bits: int | str, dtype: mx.Dtype, expert_mode: 
     mx.eval(model.parameters())
     model.eval()
     return model
+
+
+def quantization(model: nn.Module) -> dict[str, dict[str, Any]]:
+    """Return the format of each quantized layer, by its path."""
+    return {
+        path: {name: getattr(module, name) for name in ("group_size", "bits", "mode")}
+        for path, module in model.named_modules()
+        if "scales" in module
+    }
