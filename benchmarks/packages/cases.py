@@ -12,6 +12,8 @@ class Case:
     arguments: tuple[Any, ...]
     gigabytes: float
     """The GPU memory to set aside for each side's process."""
+    may_need_torch: bool = False
+    """Some versions of transformers have no image processor for it without torchvision."""
 
 
 CASES = {
@@ -24,7 +26,7 @@ CASES = {
     "flux-schnell": Case("diffusion", "flux", (), 14),
     "llama-1b": Case("hand_written", "llama", (), 5),
     "bert": Case("embeddings", "bert", (), 2),
-    "smolvlm-256m": Case("vision", "with_an_image", ("smolvlm-256m",), 2),
+    "smolvlm-256m": Case("vision", "with_an_image", ("smolvlm-256m",), 2, may_need_torch=True),
     "smollm2-135m": Case("vision", "text_only", ("smollm2-135m",), 1.5),
     "small-networks": Case("hand_written", "small_networks", (), 1.5),
 }

@@ -81,6 +81,8 @@ def _measure(parent: Connection, figure: Figure, column: str, warm_ups: int, pro
 
 def _run(parent: Connection, name: str, side: str, tiny: bool, profile: bool) -> None:
     case = CASES[name]
+    if not case.may_need_torch:
+        _hide_unused_packages()
     for figure in getattr(import_module(case.module), case.function)(tiny, *case.arguments):
         if side == "stock":
             runs = [] if figure.column else [("stock", min(figure.warm_ups, _STOCK_WARM_UPS), {})]
@@ -96,7 +98,6 @@ def _run(parent: Connection, name: str, side: str, tiny: bool, profile: bool) ->
 
 
 if __name__ == "__main__":
-    _hide_unused_packages()
     sys.path.append(str(Path(__file__).parents[2] / "examples"))
     connection = Connection(int(sys.argv[1]))
     _run(connection, *connection.recv())
