@@ -17,12 +17,13 @@ from backend_cuda.kv import layers, pacing
 from backend_cuda.kv.layers import Spec
 from backend_cuda.kv.prompts import PromptSession
 
+_MAX_ROWS = 1 << 20
 _COMPARED_TOKENS = 16
 """A prompt's program is checked on this many of its last tokens, which depend on all the others."""
 
 
 class Prompt(Call):
-    """Any number of ``tokens`` of one sequence, with caches or with none.
+    """Any number of ``tokens`` of one sequence, or with no caches, of each of any number of ``sequences``.
 
     The first ``per_token`` arrays among the arguments, by default all, may have axes along the tokens.
     """
@@ -34,11 +35,14 @@ class Prompt(Call):
         self, function: Function, args: Any, kwargs: Any, tokens: int, per_token: int | None, sequences: int = 1
     ) -> None:
         super().__init__(function, args, kwargs)
-        if sequences != 1:
+        if sequences != 1 and self.cache:
             raise Unsupported("a prompt of several sequences")
+        if not 0 < sequences < token_axis.SEQUENCES or sequences * tokens > _MAX_ROWS:
+            raise Unsupported(f"a batch of {token_axis.SEQUENCES} sequences or more, or of over {_MAX_ROWS:,} tokens")
         if tokens not in token_axis.ALL_LENGTHS:
             raise Unsupported(f"a prompt of no tokens, or of over {token_axis.ALL_LENGTHS[-1]:,}")
         self.tokens, self.lengths, self._per_token = tokens, token_axis.ALL_LENGTHS, per_token
+        self._sequences = sequences
         self._specs = self._traced_specs()
         self.reopen()
         self.shapes = self.tree, *self._specs
@@ -46,7 +50,7 @@ class Prompt(Call):
         self.offset = next(iter(self._session.integers()[1:]), None)
 
     def _traced_specs(self, squares: bool = True) -> list[Spec]:
-        shapes = argument_axes.traced_shapes(self.arrays[: self._per_token], self.tokens, squares)
+        shapes = argument_axes.traced_shapes(self.arrays[: self._per_token], self.tokens, self._sequences, squares)
         shapes += [x.shape for x in self.arrays[len(shapes) :]]
         if not self.cache:
             argument_axes.check_stateless(self.arrays, shapes)
@@ -75,14 +79,14 @@ class Prompt(Call):
             raise
 
     def _build(self, function: FlatFunction, specs: list[Spec], lengths: range) -> PromptProgram:
-        validity = token_axis.Validity(self.tokens, lengths)
+        validity = token_axis.Validity(self.tokens, lengths, is_batch=self._sequences > 1)
         try:
             return PromptProgram(function, self._session, specs, validity, self.gpu)
         finally:
             self.lengths = validity.lengths
 
     def run(self, program: PromptProgram, is_current: Callable[[], bool] | None = None) -> Any:
-        return program.run(self._session, self.arrays, self.cache, is_current)
+        return program.run(self._session, self.arrays, self.cache, self._sequences, is_current)
 
     def outcome(self, result: Any) -> list[list[mx.array]]:
         compared = min(self.tokens, _COMPARED_TOKENS)

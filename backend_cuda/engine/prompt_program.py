@@ -11,9 +11,10 @@ from backend_cuda.compiler.ir.graph import Op, Unsupported
 from backend_cuda.compiler.ir.verify import verify
 from backend_cuda.compiler.passes import layout
 from backend_cuda.compiler.passes.rewrite import Rule, rewrite
+from backend_cuda.compiler.prompt import batches
 from backend_cuda.compiler.prompt.planner import Plan
 from backend_cuda.compiler.prompt.runner import PromptRunner
-from backend_cuda.compiler.prompt.sizes import check_constants, check_sizes
+from backend_cuda.compiler.prompt.sizes import Lengths, check_constants, check_sizes
 from backend_cuda.engine.trees import FlatFunction, unflatten
 from backend_cuda.kv.layers import Spec
 from backend_cuda.kv.prompts import PromptSession
@@ -37,22 +38,31 @@ class PromptProgram:
         with token_axis.tracing(validity):
             traced = trace_prompt(function, session, arguments)
         first_argument = len(session.states)
+        check_constants(traced.outputs, validity.sizes)  # The rules fold some into attributes.
         traced = traced.rewritten(partial(rewrite, rules=_RULES)) if gpu else traced
         results = function.without_arguments(traced.results, range(first_argument, first_argument + len(arguments)))
+        wholes: batches.Wholes = {}
+        if validity.is_batch:
+            verify(results)
+            results, wholes = batches.one_sequence(results)
         appends = [node for own in traced.appends for node in own]
         states = [node for own in traced.states for node in own if node]
         self.outputs = [*appends, *states, *results]
-        check_constants(self.outputs, validity.sizes)
         fewest_tokens = check_sizes(self.outputs, states, results)
         validity.split_at(fewest_tokens)
         if validity.real < fewest_tokens:
             raise Unsupported("a prompt that is shorter than the slices that the model takes of it")
         verify(self.outputs)
         self.tree, self._specs, self._states = function.result_tree, traced.specs, traced.states
-        self.runner = PromptRunner(Plan(traced.appends, states, results, first_argument, gpu), gpu)
+        self.runner = PromptRunner(Plan(traced.appends, states, results, first_argument, wholes, gpu), gpu)
 
     def run(
-        self, session: PromptSession, arrays: list[mx.array], cache: Any, is_current: Callable[[], bool] | None = None
+        self,
+        session: PromptSession,
+        arrays: list[mx.array],
+        cache: Any,
+        sequences: int,
+        is_current: Callable[[], bool] | None = None,
     ) -> Any:
         """Raises ``Unsupported``, having changed nothing, if the caches do not fit or the program is not current.
 
@@ -60,7 +70,7 @@ class PromptProgram:
         """
         buffers = session.buffers(self._specs)
         inputs = [*session.states, *arrays, *(buffer for own in buffers for buffer in own)]
-        states, results, queued = self.runner(inputs, session.integers())
+        states, results, queued = self.runner(inputs, Lengths(session.integers(), sequences))
         if is_current and not is_current():
             mx.eval(queued)
             raise Unsupported("a model that has changed")

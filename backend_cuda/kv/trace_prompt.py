@@ -27,10 +27,13 @@ class TracedPrompt(NamedTuple):
     def specs(self) -> dict[int, list[Spec]]:
         return {i: [(node.shape, node.dtype) for node in nodes] for i, nodes in enumerate(self.appends)}
 
-    def rewritten(self, rewrite: Callable[[list[Node]], Sequence[Node]]) -> "TracedPrompt":
+    @property
+    def outputs(self) -> list[Node]:
         lists: list[Sequence[Node | None]] = [*self.appends, *self.states, self.results]
-        outputs = [node for own in lists for node in own if node]
-        return _unflattened(rewrite(outputs), self.appends, self.states)
+        return [node for own in lists for node in own if node]
+
+    def rewritten(self, rewrite: Callable[[list[Node]], Sequence[Node]]) -> "TracedPrompt":
+        return _unflattened(rewrite(self.outputs), self.appends, self.states)
 
 
 def trace_prompt(

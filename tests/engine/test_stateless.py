@@ -97,9 +97,39 @@ def test_one_trace_serves_an_encoder_at_every_length(cpu):
     assert Twins.counted("traces", "prompt") == 1
 
 
+def test_one_trace_serves_every_batch(cpu):
+    encoder = Encoder()
+    assert all(check(encoder, *padded(*shape)) for shape in ((3, 5), (2, 2), (7, 7), (2, WIDTH), (9, 1)))
+    assert Twins.counted("traces", "prompt") == 1
+
+
 def test_an_encoder_s_kernels(main_kernels):
     encoder = Encoder()
-    assert all(check(encoder, *padded(1, tokens)) for tokens in (5, 11))
+    shapes = [(3, 5), (2, 7)] + [(1, 5), (1, 300), (33, 130)] * (main_kernels == "gpu")
+    assert all(check(encoder, *padded(*shape)) for shape in shapes)
+
+
+@pytest.mark.parametrize(
+    ("function", "is_compiled"),
+    [
+        (lambda m, x: mx.exp(x.swapaxes(0, 1))[-1], True),
+        (lambda m, x: x[:, 1:] - x[:, :-1] if x.shape[0] > 1 else x, True),
+        (lambda m, x: mx.cumsum(x, 1), True),
+        (lambda m, x: x - x.mean(0), False),
+        (lambda m, x: x[::-1], False),
+        (lambda m, x: x[:2], False),
+        (lambda m, x: x * x.shape[0], False),
+        (lambda m, x: x * (x.shape[0] * x.shape[1]), False),
+        (lambda m, x: x + mx.arange(x.shape[0])[:, None, None], False),
+        (lambda m, x: x if x.shape[0] > 3 else -x, False),
+        (lambda m, x: x.swapaxes(0, 1).reshape(x.shape), False),
+        (lambda m, x: x[:, 0] @ x[:, 1].T, False),
+    ],
+)
+def test_a_batch_is_compiled_only_if_its_sequences_never_meet(cpu, function, is_compiled):
+    module = Function(function)
+    for shape in ((3, 5), (4, 6)):
+        assert check(module, normal((*shape, WIDTH), mx.float32)) == is_compiled
 
 
 @pytest.mark.parametrize(

@@ -48,7 +48,7 @@ class _Hidden:
 
 def _shape(array: mx.array, caller: FrameType) -> tuple[Any, ...]:
     shape = true_shape(array)
-    if not shape or max(shape) < token_axis.TOKENS - token_axis.MAX_EXTRA:
+    if not shape or max(shape) < token_axis.SEQUENCES:
         return shape
     return tuple(_Hidden(size) if size in SIZES else token_axis.as_seen_by(caller, size) for size in shape)
 

@@ -2,7 +2,7 @@
 
 A trace gives that axis a size that no real axis has. Each size in the graph is then either fixed or a
 :class:`Size`, and a replay puts the real count in. Python code gets such sizes as a :class:`Length`, whose comparisons
-narrow the lengths that the trace stands for.
+narrow the lengths that the trace stands for. The sequences of a batch have such a size too.
 """
 
 import operator
@@ -21,6 +21,11 @@ TOKENS = 274_177
 MAX_EXTRA = 64
 """The most rows that a model may add to the axis or drop from it, as a convolution does with its earlier tokens."""
 ALL_LENGTHS = range(1, 1 << 17)
+SEQUENCES = 941
+"""A prime that divides no size near ``TOKENS``. Eight rows for each token of so many sequences still fit in an int32.
+
+It is also the most that a batch may have, since a trace does not show a slice that ends later.
+"""
 
 REVIEWED_PACKAGES = {"mlx", "mlx_lm"}
 """Where these compare a length with a small number, they only pick the faster of two ways, and the way for long prompts
@@ -52,8 +57,8 @@ def parse(size: int) -> Size | None:
 class Validity:
     """The ``lengths`` for which the model's code takes the branches that it takes for ``real`` tokens."""
 
-    def __init__(self, real: int, lengths: range = ALL_LENGTHS) -> None:
-        self.real, self.lengths = real, lengths
+    def __init__(self, real: int, lengths: range = ALL_LENGTHS, is_batch: bool = False) -> None:
+        self.real, self.lengths, self.is_batch = real, lengths, is_batch
         self.sizes: set[int] = set()
         """The traced sizes that the model's code has had."""
 
@@ -95,13 +100,22 @@ def is_tracing() -> bool:
     return _tracing.validity is not None
 
 
+def counts_sequences(size: int) -> bool:
+    """Say whether a size is a multiple of the sequences of a batch that is being traced."""
+    return size > 0 and size % SEQUENCES == 0 and _tracing.validity is not None and _tracing.validity.is_batch
+
+
+def _varies(size: int) -> bool:
+    return parse(size) is not None or counts_sequences(size)
+
+
 def _package(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
 def as_seen_by(caller: FrameType, size: int) -> int:
     """Return a size as the code in ``caller`` gets it. Our own ops take the stand-in as a plain number."""
-    if not is_tracing() or not parse(size) or _package(caller) in _OUR_PACKAGES:
+    if not is_tracing() or not _varies(size) or _package(caller) in _OUR_PACKAGES:
         return size
     return Length(size)
 
@@ -119,7 +133,7 @@ def _arithmetic(function: Callable[[int, int], int]) -> Callable[["Length", Any]
         if not isinstance(other, int):
             return NotImplemented
         result = function(self.traced, int.__int__(other))
-        return Length(result) if parse(result) else self.refuse()
+        return Length(result) if _varies(result) else self.refuse()
 
     return method
 
@@ -129,16 +143,19 @@ def _comparison(compare: Callable[[int, Any], bool]) -> Callable[["Length", Any]
         if not isinstance(other, int | float):
             return NotImplemented
         size, validity = parse(self.traced), _tracing.validity
-        assert size
         if type(other) is Length:
             if other.traced != self.traced:
                 self.refuse()
             return compare(0, 0)
         package = _package(sys._getframe(1))
-        only_picks_a_way = package in REVIEWED_PACKAGES and other <= MAX_EXTRA
+        only_picks_a_way = package in REVIEWED_PACKAGES and other <= MAX_EXTRA and size is not None
         if validity is None or only_picks_a_way or package in _OUR_PACKAGES:
             return compare(self.traced, other)
-        return validity.compare(compare, size, other)
+        if size and not counts_sequences(self.traced):
+            return validity.compare(compare, size, other)
+        if other > 2 or compare(2, other) != compare(3, other):  # A batch has at least two sequences.
+            self.refuse()
+        return compare(2, other)
 
     return method
 

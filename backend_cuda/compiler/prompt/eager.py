@@ -6,16 +6,18 @@ They serve what no kernel of a program takes, and on the ``cpu`` backend, everyt
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from math import prod
 
 import mlx.core as mx
 
-from backend_cuda.compiler.frontend.token_axis import TOKENS
+from backend_cuda.compiler.frontend.token_axis import SEQUENCES, TOKENS
 from backend_cuda.compiler.ir import reference
 from backend_cuda.compiler.ir.graph import Node, Op
-from backend_cuda.compiler.prompt import sizes
+from backend_cuda.compiler.prompt import batches, sizes
 from backend_cuda.compiler.prompt.sizes import Lengths
 from backend_cuda.ops import gated_delta, last_row
 from backend_cuda.ops.numbers import on_device
+from backend_cuda.runtime import stock
 from backend_cuda.tuning.prompt import MAX_WHOLE_HEAD_TOKENS
 
 
@@ -62,28 +64,44 @@ class Head(Eager):
         return values[self.nodes[-1]]
 
 
-@dataclass
-class FromRows(Eager):
-    """A view of a kernel's output, which has spare rows and its token axis first, in the node's own shape."""
+class _RowOrder:
+    """Kernels keep an array by sequence, and then by token. ``whole`` is the node of a batch, or else ``node``."""
 
-    node: Node
+    def __init__(self, node: Node, whole: Node) -> None:
+        self.shape, self.row_shape = whole.shape, sizes.row_shape(node)
+        self.split = list(node.shape)
+        """The shape with an axis of its own for the sequences."""
+        first = sizes.varying_axes(node)
+        if whole is not node and (axis := batches.batch_axis(whole)) is not None:
+            self.split.insert(axis, SEQUENCES)
+            first = [axis, *(each + (each >= axis) for each in first)]
+        self.axes = [*first, *(axis for axis in range(len(self.split)) if axis not in first)]
+        self.row_axes = self.axes[: len(first)]
+        moved = [axis for axis in self.axes if self.split[axis] > 1]
+        self.moves = moved != sorted(moved)
+
+
+class FromRows(_RowOrder, Eager):
+    """A view of a kernel's output, which has spare rows, in the node's own shape."""
 
     def __call__(self, arrays: list[mx.array], lengths: Lengths) -> Sequence[mx.array]:
-        [stored], axis = arrays, sizes.token_axis_of(self.node)
-        if axis is None:
-            return [stored.reshape(self.node.shape)]
-        rows = stored.reshape(-1, *sizes.row_shape(self.node))[: lengths(self.node.shape[axis])]
-        return [mx.moveaxis(rows, 0, axis)]
+        [stored], split = arrays, lengths.shape(self.split)
+        rows, shape = prod(split[axis] for axis in self.row_axes), lengths.shape(self.shape)
+        if stored.shape[1:] != self.row_shape:
+            stored = stored.reshape(-1, *self.row_shape)
+        if len(stored) != rows:
+            stored = stock.getitem(stored, slice(rows))
+        if self.moves:
+            stored = stored.reshape([split[axis] for axis in self.axes])
+            stored = stored.transpose(sorted(range(len(split)), key=self.axes.__getitem__))
+        return [stored.reshape(shape)]
 
 
-@dataclass
-class ToRows(Eager):
+class ToRows(_RowOrder, Eager):
     """The reverse."""
 
-    axis: int
-
     def __call__(self, arrays: list[mx.array], lengths: Lengths) -> Sequence[mx.array]:
-        return [mx.moveaxis(arrays[0], self.axis, 0)]
+        return [arrays[0].reshape(lengths.shape(self.split)).transpose(self.axes)]
 
 
 @dataclass

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from backend_cuda.compiler.prompt.launches import Bound, Launch
+from backend_cuda.compiler.prompt.launches import Bound, Launch, Limits
 from backend_cuda.runtime import direct, mlx_stream
 from backend_cuda.runtime.addresses import Addresses
 from backend_cuda.runtime.launch import KernelCall, Placeholder, Shape
@@ -15,7 +15,7 @@ from backend_cuda.tuning import prompt as tuning
 
 
 class Bucket(NamedTuple):
-    max_tokens: int
+    limits: Limits
     bound: Mapping[Any, Bound]
     """By op."""
 
@@ -77,7 +77,7 @@ class DirectRun(LazyRun):
             mx.eval(self._last)
 
     def __call__(self, arrays: Sequence[mx.array], bucket: Bucket) -> Sequence[mx.array]:
-        key = bucket.max_tokens, *[arrays[i].shape[2] for i in self._buffers]
+        key = *bucket.limits, *[arrays[i].shape[2] for i in self._buffers]
         if (chunks := self._recorded.get(key)) is None:
             if len(self._recorded) >= tuning.MAX_LAUNCH_LISTS:
                 self._recorded.clear()

@@ -57,11 +57,21 @@ class Bound(NamedTuple):
     run: Callable[[list[mx.array]], Sequence[mx.array]]
 
 
-def bind(op: KernelOp, max_tokens: int, gpu: Gpu) -> Bound:
-    """Return the launch for up to ``max_tokens`` tokens. It compiles nothing yet."""
+class Limits(NamedTuple):
+    """The most that a bucket takes. Only the first may change a kernel's code."""
+
+    all_tokens: int
+    sequences: int
+    tokens: int
+    """Of one sequence."""
+
+
+def bind(op: KernelOp, limits: Limits, gpu: Gpu) -> Bound:
+    """Return the launch for a bucket. It compiles nothing yet."""
+    max_tokens = limits.all_tokens
     if isinstance(op, RowKernel):
         kernel = op.kernel(max_tokens, gpu)
-        return Bound([kernel], partial(op.launch, kernel, max_tokens))
+        return Bound([kernel], partial(op.launch, kernel, max_tokens, limits.sequences))
     if isinstance(op, ThinProducts):
         return Bound([op.kernel(gpu)], lambda arrays: op.launch(arrays, max_tokens, gpu))
     if isinstance(op, RoutingLaunch):

@@ -15,6 +15,7 @@ import mlx.core as mx
 from backend_cuda.compiler.ir.analysis import LAYOUT, ancestors
 from backend_cuda.compiler.ir.graph import Node, Op, walk
 from backend_cuda.compiler.prompt import eager, fusions, row_kernel, sizes, storing
+from backend_cuda.compiler.prompt.batches import Wholes
 from backend_cuda.compiler.prompt.eager import Eager
 from backend_cuda.compiler.prompt.launches import INTEGERS, GemmLaunch, KernelOp, Launch, RoutingLaunch
 from backend_cuda.compiler.prompt.products import Products, find_products, packed_weights
@@ -37,13 +38,19 @@ class _Stored(NamedTuple):
     column: int = 0
     is_aligned: bool = True
     split_by: Gemm | None = None
+    lacks_sequences: bool = False
+    """Whether it has only the tokens of one sequence in a batch. Kernels store such a node once for each."""
 
     def is_plain(self, node: Node) -> bool:
-        return self.is_aligned and not self.split_by and self.pitch == prod(sizes.row_shape(node))
+        is_whole = not self.split_by and not self.lacks_sequences
+        return self.is_aligned and is_whole and self.pitch == prod(sizes.row_shape(node))
 
 
 class Plan:
-    """``appends`` has each KV cache's writes. The inputs before ``first_argument`` are recurrent states."""
+    """``appends`` has each KV cache's writes. The inputs before ``first_argument`` are recurrent states.
+
+    A batch has ``wholes``: see ``batches``.
+    """
 
     def __init__(
         self,
@@ -51,6 +58,7 @@ class Plan:
         states: Sequence[Node],
         results: Sequence[Node],
         first_argument: int,
+        wholes: Wholes,
         gpu: Gpu | None,
     ) -> None:
         self.launches: list[Launch] = []
@@ -62,7 +70,8 @@ class Plan:
         """And those that must be laid out for kernels."""
         self.buffers: set[int] = set()
         """The slots of KV buffers."""
-        self._gpu, self._first_argument = gpu, first_argument
+        self._gpu, self._first_argument, self._wholes = gpu, first_argument, wholes
+        self._tokens_slot = sizes.BATCH_TOKENS if wholes else 0
         self._slots = count(INTEGERS + 1)
         self._stored: dict[Node, _Stored] = {}
         self._interleaved: dict[Node, int] = {}
@@ -88,7 +97,8 @@ class Plan:
         """Outputs that stand for a write into a KV buffer, and that must be queued though no kernel reads them."""
 
     def _launch_all(self, nodes: list[Node], states: Sequence[Node], results: Sequence[Node]) -> None:
-        logits = {node: found for node in results if (found := fusions.find_logits(node, self._readers))}
+        heads = [] if self._wholes else results
+        logits = {node: found for node in heads if (found := fusions.find_logits(node, self._readers))}
         in_logits = {node for found in logits.values() for node in found.nodes if node.op != Op.BROADCAST}
         nodes = [node for node in nodes if node not in in_logits]
         thin = find_thin(nodes, self._gpu) if self._gpu else []
@@ -215,7 +225,7 @@ class Plan:
             inputs = [queries, self._input(k), self._input(v), *sinks, *after]
             [slot] = self._add(attention, inputs, 1, uses_kv=True, ends_layer=True)
             self._keep(node, slot)
-        elif gpu and node.op == Op.DELTA_SCAN and (scan := fusions.find_delta_scan(node, gpu)):
+        elif gpu and node.op == Op.DELTA_SCAN and not self._wholes and (scan := fusions.find_delta_scan(node, gpu)):
             slots = self._add(scan, self._plain(node.inputs), 2, ends_layer=True)
             for result, index in self._results_of(node):
                 self._keep(result, slots[index])
@@ -235,9 +245,13 @@ class Plan:
             stored = self._find(source)
             if stored and not stored.is_plain(source):
                 sources[i] = Node(Op.RESHAPE, (source,), source.shape, source.dtype)  # Storing this makes a copy.
+                if source in self._wholes:
+                    self._wholes[sources[i]] = self._wholes[source]
         missing = [node for node in dict.fromkeys(sources) if node not in self._stored]
         appends = [node for node in dict.fromkeys(also) if node not in self._written]
-        self._launch_rows([node for node in missing if not sizes.varying_axes(node)])
+        fixed = [node for node in missing if not sizes.varying_axes(node)]
+        self._launch_rows([node for node in fixed if node not in self._wholes])
+        self._launch_rows([node for node in fixed if node in self._wholes])
         self._launch_rows([*filter(sizes.varying_axes, missing), *appends])
         return [self._stored[node].slot for node in sources]
 
@@ -253,10 +267,11 @@ class Plan:
         slot = self._array(node)
         if axis is None and sizes.varying_axes(node):
             raise storing.unstorable(node)
-        if axis is not None and prod(node.shape[:axis]) > 1:
-            [slot] = self._add(eager.ToRows(axis), [slot], 1)
+        if (to_rows := eager.ToRows(node, self._whole(node))).moves:
+            [slot] = self._add(to_rows, [slot], 1)
+        is_shared = axis is not None and bool(self._wholes) and node not in self._wholes
         is_state = node.op == Op.INPUT and node.attrs["slot"] < self._first_argument
-        self._stored[node] = _Stored(slot, pitch, is_aligned=is_state or node.op in _FRESH)
+        self._stored[node] = _Stored(slot, pitch, is_aligned=is_state or node.op in _FRESH, lacks_sequences=is_shared)
         return self._stored[node]
 
     def _launch_rows(self, targets: list[Node]) -> None:
@@ -275,12 +290,17 @@ class Plan:
         operands = {}
         for node in nodes:
             if stored := self._stored.get(node):
-                operands[node] = Operand(slots.setdefault(stored.slot, len(slots)), *stored[1:])
+                operands[node] = Operand(
+                    slots.setdefault(stored.slot, len(slots)), *stored[1:-1], is_batched=node in self._wholes
+                )
         orders = {node: self._orders.get(node, (Order.PLAIN,)) for node in targets if node.op != Op.KV_APPEND}
         appends = [node for node in targets if node.op == Op.KV_APPEND]
-        signature = _signature(nodes, targets, operands), *orders.values()
+        is_batch = bool(self._wholes) and (bool(sizes.varying_axes(roots[0])) or roots[0] in self._wholes)
+        signature = _signature(nodes, targets, operands), is_batch, *orders.values()
         if signature not in self._generated:
-            source = row_kernel.Source(orders, appends, operands, storing.worth_sharing(computed))
+            source = row_kernel.Source(
+                orders, appends, operands, storing.worth_sharing(computed), self._tokens_slot, is_batch
+            )
             self._generated[signature] = row_kernel.generate(source, self._gpu)
         kernel = self._generated[signature]
         outputs = self._add(kernel, [*slots, *map(self._input, appends)], len(kernel.outputs), uses_kv=bool(appends))
@@ -300,6 +320,9 @@ class Plan:
         [self._written[append]] = self._add(eager.WriteOnHost(), inputs, 1, uses_kv=True)
 
     # Eager launches
+
+    def _whole(self, node: Node) -> Node:
+        return self._wholes.get(node, node)
 
     def _input(self, node: Node) -> int:
         number = node.attrs["slot"]
@@ -323,8 +346,8 @@ class Plan:
             [slot] = self._add(eager.RowsInUse(node.shape[2]), inputs, 1, uses_kv=True)
         elif self._comes_from_a_kernel(node):
             [slot] = self._plain([node])
-            if sizes.varying_axes(node):
-                [slot] = self._add(eager.FromRows(node), [slot], 1)
+            if sizes.varying_axes(node) or node in self._wholes:
+                [slot] = self._add(eager.FromRows(node, self._whole(node)), [slot], 1)
         else:
             self._launch_eagerly(node)
             return self._arrays[node]
@@ -348,7 +371,7 @@ class Plan:
         attends = uses_kv and not sizes.is_as_long_as_a_cache(node)
         ends_layer = attends or node.op in (Op.DELTA_SCAN, Op.CALL)
         count = 1 + max(index for _, index in results)
-        slots = self._add(eager.Evaluate(node), inputs, count, uses_kv=uses_kv, ends_layer=ends_layer)
+        slots = self._add(eager.Evaluate(self._whole(node)), inputs, count, uses_kv=uses_kv, ends_layer=ends_layer)
         self._arrays |= {result: slots[index] for result, index in results}
 
 

@@ -43,6 +43,8 @@ class Operand(NamedTuple):
     is_aligned: bool = True
     split_by: Gemm | None = None
     """The GEMM that made it, if that may have left partial sums."""
+    is_batched: bool = False
+    """Whether each sequence has its own."""
 
 
 class Order(Enum):
@@ -60,6 +62,10 @@ class Source(NamedTuple):
     operands: Mapping[Node, Operand]
     shared: Collection[Node]
     """Values that several stages read, and so are kept in shared memory."""
+    tokens_slot: int
+    """The integer that counts a sequence's tokens."""
+    is_batch: bool
+    """Whether it is all done for each sequence."""
 
 
 @dataclass(frozen=True)
@@ -74,21 +80,24 @@ class RowKernel:
     buffers: int
     blocks: int | None
     shared_bytes: int
+    is_batch: bool
 
     def kernel(self, max_tokens: int, gpu: Gpu) -> Kernel:
         """Buckets share a kernel if their GEMMs split K alike."""
         splits = [f"constexpr int SPLITS{i} = {gemm.bind(max_tokens, gpu).splits};" for i, gemm in self.partials]
         return _kernel("prompt", "\n".join([*splits, self.text]), gpu)
 
-    def launch(self, kernel: Kernel, max_tokens: int, arrays: Sequence[mx.array]) -> list[mx.array]:
+    def launch(self, kernel: Kernel, max_tokens: int, max_sequences: int, arrays: Sequence[mx.array]) -> list[mx.array]:
+        """``max_tokens`` counts those of all sequences."""
+        copies = (max_sequences,) if self.is_batch else ()
         scalars = [max_tokens * gemm.per_token for _, gemm in self.partials]
         scalars += [buffer.shape[2] for buffer in arrays[len(arrays) - self.buffers :]]
         return kernel(
             arrays,
-            [shape if rows is None else (rows * max_tokens, *shape) for rows, shape, _ in self.outputs],
+            [(*copies, *shape) if rows is None else (rows * max_tokens, *shape) for rows, shape, _ in self.outputs],
             [dtype for _, _, dtype in self.outputs],
             scalars,
-            blocks=(self.blocks or max_tokens,),
+            blocks=(self.blocks, *copies) if self.blocks else (max_tokens,),
             threads=THREADS,
             shared=self.shared_bytes,
         )
@@ -115,10 +124,34 @@ def generate(source: Source, gpu: Gpu) -> RowKernel:
     outputs = [(None if is_fixed else sizes.rows_per_token(node), sizes.row_shape(node), node.dtype) for node in stored]
     outputs = outputs or [(None, (VECTOR_BYTES,), mx.uint8)]  # MLX needs an output, and later launches wait for it.
     inputs = {operand.parameter: (node, operand) for node, operand in source.operands.items()}
-    text = _text(body, [inputs[i] for i in range(len(inputs))], appends, [each[2] for each in outputs], is_fixed)
+    operands = [inputs[i] for i in range(len(inputs))]
+    start = _start_of_sequence(operands, stored, is_fixed) if source.is_batch else _start(source.tokens_slot, is_fixed)
+    text = _text(body, operands, appends, [each[2] for each in outputs], start)
     partials = tuple((i, gemm) for i in range(len(inputs)) if (gemm := inputs[i][1].split_by))
     blocks = body.blocks if is_fixed else None
-    return RowKernel(text, tuple(outputs), partials, len(appends), blocks, body.shared_bytes)
+    return RowKernel(text, tuple(outputs), partials, len(appends), blocks, body.shared_bytes, source.is_batch)
+
+
+def _start(tokens_slot: int, is_fixed: bool) -> list[str]:
+    lines = [f"const u32 block = blockIdx.x, tokens = integers[{tokens_slot}];", "follow_earlier_kernels();"]
+    return lines if is_fixed else [*lines, "if (block >= tokens) return;"]
+
+
+def _start_of_sequence(inputs: Sequence[tuple[Node, Operand]], stored: Sequence[Node], is_fixed: bool) -> list[str]:
+    """Move each pointer to the block's sequence. The rest of the kernel then knows of no other."""
+
+    def moved(pointer: str, node: Node, pitch: int) -> str:
+        rows = f"tokens * {sizes.rows_per_token(node)}" if sizes.varying_axes(node) else "1"
+        return f"{pointer} = {pointer} + u64(sequence) * {rows} * {pitch};"
+
+    place = "blockIdx.y, block = blockIdx.x" if is_fixed else "blockIdx.x / tokens, block = blockIdx.x % tokens"
+    return [
+        f"const u32 rows = integers[0], tokens = integers[{sizes.BATCH_TOKENS}], sequence = {place};",
+        "follow_earlier_kernels();",
+        "if (sequence * tokens >= rows) return;",
+        *(moved(f"in{i}", node, operand.pitch) for i, (node, operand) in enumerate(inputs) if operand.is_batched),
+        *(moved(f"out{i}", node, prod(sizes.row_shape(node))) for i, node in enumerate(stored)),
+    ]
 
 
 def _text(
@@ -126,15 +159,15 @@ def _text(
     inputs: Sequence[tuple[Node, Operand]],
     appends: Sequence[Node],
     outputs: Sequence[mx.Dtype],
-    is_fixed: bool,
+    start: Sequence[str],
 ) -> str:
-    pointers, scalars, start = ["const int* __restrict__ integers"], [], []
+    pointers, scalars, partials = ["const int* __restrict__ integers"], [], []
     for i, (node, operand) in enumerate(inputs):
         c_type = C_TYPES[node.dtype]
         if operand.split_by:
             pointers.append(f"const void* __restrict__ sums{i}")
             scalars.append(f"int rows{i}")
-            start.append(f"const Partials<{c_type}, SPLITS{i}> in{i}{{sums{i}, u64(rows{i}) * {operand.pitch}}};")
+            partials.append(f"Partials<{c_type}, SPLITS{i}> in{i}{{sums{i}, u64(rows{i}) * {operand.pitch}}};")
         else:
             pointers.append(f"const {c_type}* __restrict__ in{i}")
     for i, node in enumerate(appends):
@@ -146,9 +179,7 @@ def _text(
         '#include "generated/partials.cuh"',
         '#include "generated/sort.cuh"',
         f'extern "C" __global__ void __launch_bounds__(THREADS) KERNEL({", ".join(pointers + scalars)}) {{',
-        "const u32 block = blockIdx.x, tokens = integers[0];",
-        "follow_earlier_kernels();",
-        "" if is_fixed else "if (block >= tokens) return;",
+        *partials,
         *start,
         body.text(),
         "}",

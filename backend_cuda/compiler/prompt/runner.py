@@ -15,7 +15,7 @@ from backend_cuda.compiler import weights
 from backend_cuda.compiler.prompt import launches
 from backend_cuda.compiler.prompt.eager import Eager, RowsInUse
 from backend_cuda.compiler.prompt.kernel_run import Bucket, DirectRun, LazyRun
-from backend_cuda.compiler.prompt.launches import INTEGERS, Launch
+from backend_cuda.compiler.prompt.launches import INTEGERS, Launch, Limits
 from backend_cuda.compiler.prompt.planner import Plan
 from backend_cuda.compiler.prompt.sizes import Lengths
 from backend_cuda.ops.numbers import integers_on_gpu
@@ -35,8 +35,8 @@ class _Step:
     ends_layer: bool = False
 
 
-def bucket(tokens: int) -> int:
-    return max(1 << (tokens - 1).bit_length(), tuning.SMALLEST_BUCKET)
+def bucket(tokens: int, smallest: int = tuning.SMALLEST_BUCKET) -> int:
+    return max(1 << (tokens - 1).bit_length(), smallest)
 
 
 class PromptRunner:
@@ -54,7 +54,7 @@ class PromptRunner:
         eagerly_read = {slot for each in self.launches if isinstance(each.op, Eager) for slot in each.inputs}
         for slot in eagerly_read.union(plan.states, plan.results).intersection(self._kernel_weights):
             self._constants[slot] = self._kernel_weights[slot]
-        self._buckets: dict[int, Bucket] = {}
+        self._buckets: dict[Limits, Bucket] = {}
 
     def _schedule(self, at_once: list[Launch], lazy: list[Launch], plan: Plan) -> list[_Step]:
         urgent = list(_runs(at_once))
@@ -90,25 +90,27 @@ class PromptRunner:
             kernels = LazyRun(run, outputs, self._kernel_weights)
         return _Step(kernels, kernels.inputs, outputs)
 
-    def _bucket(self, max_tokens: int, gpu: Gpu) -> Bucket:
+    def _bucket(self, lengths: Lengths, gpu: Gpu) -> Bucket:
         """A new bucket's kernels are compiled side by side."""
-        if max_tokens not in self._buckets:
+        tokens, sequences = lengths.tokens, lengths.sequences
+        limits = Limits(bucket(sequences * tokens), bucket(sequences, 1), bucket(tokens))
+        if limits not in self._buckets:
             ops = dict.fromkeys(each.op for each in self.launches if not isinstance(each.op, Eager))
-            bound = {op: launches.bind(op, max_tokens, gpu) for op in ops}
+            bound = {op: launches.bind(op, limits, gpu) for op in ops}
             launch.compile_all([kernel for each in bound.values() for kernel in each.kernels])
-            self._buckets[max_tokens] = Bucket(max_tokens, bound)
-        return self._buckets[max_tokens]
+            self._buckets[limits] = Bucket(limits, bound)
+        return self._buckets[limits]
 
     def __call__(
-        self, inputs: Sequence[mx.array], integers: Sequence[int]
+        self, inputs: Sequence[mx.array], lengths: Lengths
     ) -> tuple[list[mx.array], list[mx.array], list[mx.array]]:
         """Return the states, the results, and arrays that are computed only once the KV buffers are written."""
-        lengths, values = Lengths(integers), self._constants.copy()
+        values = self._constants.copy()
         for number, slot in self._inputs.items():
             values[slot] = inputs[number]
         if self._gpu:
-            sized = self._bucket(bucket(lengths.tokens), self._gpu)
-            values[INTEGERS] = integers_on_gpu(integers, self._gpu)
+            sized = self._bucket(lengths, self._gpu)
+            values[INTEGERS] = integers_on_gpu(lengths.integers, self._gpu)
         queued: list[mx.array] = []
         in_flight: list[list[mx.array]] = []
         for step in self._steps:
@@ -118,7 +120,7 @@ class PromptRunner:
             del arrays, outputs
             if step.queued:
                 (mx.async_eval if self._gpu else mx.eval)(queued := [values[slot] for slot in step.queued])
-                if step.ends_layer and lengths.tokens >= tuning.PACED_TOKENS:
+                if step.ends_layer and lengths.integers[0] >= tuning.PACED_TOKENS:
                     in_flight.append(queued)
                 if len(in_flight) > tuning.LAYERS_AHEAD:
                     mx.eval(in_flight.pop(0))

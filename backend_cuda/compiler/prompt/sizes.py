@@ -6,8 +6,11 @@ from math import inf, isclose, prod
 import mlx.core as mx
 
 from backend_cuda.compiler.frontend import kv_axis, token_axis
-from backend_cuda.compiler.frontend.token_axis import MAX_EXTRA, TOKENS, Size
+from backend_cuda.compiler.frontend.token_axis import MAX_EXTRA, SEQUENCES, TOKENS, Size
 from backend_cuda.compiler.ir.graph import Node, Op, Unsupported, walk
+
+BATCH_TOKENS = 1
+"""The integer that counts the tokens of each sequence in a batch."""
 
 _TAKE_ANY_LENGTH = (Op.ATTENTION, Op.DELTA_SCAN, Op.KV_APPEND, Op.MATMUL, Op.RESULT)
 _MAX_LISTED = 8  # Constant arrays up to this size may have been written out by the model, as in ``mx.array([B, L])``.
@@ -70,12 +73,20 @@ def counted_scalar(node: Node) -> Size | None:
 
 
 class Lengths:
-    """The real sizes at one call. ``integers`` are the tokens, and then each KV group's offset and first new row."""
+    """The real sizes at one call. ``integers`` are the tokens, and then each KV group's offset and first new row.
 
-    def __init__(self, integers: Sequence[int]) -> None:
-        self.integers, self.tokens = integers, integers[0]
+    Kernels get a batch's rows first, and its tokens at ``BATCH_TOKENS``.
+    """
+
+    def __init__(self, integers: Sequence[int], sequences: int = 1) -> None:
+        self.tokens, self.sequences = integers[0], sequences
+        self.integers = integers if sequences == 1 else [sequences * self.tokens, self.tokens]
 
     def __call__(self, size: int) -> int:
+        if size < SEQUENCES:
+            return size
+        if self.sequences > 1 and size % SEQUENCES == 0:
+            return self.sequences * self(size // SEQUENCES)
         if size in kv_axis.SIZES:
             return self.integers[2 + 2 * kv_axis.SIZES.index(size)] + self.tokens
         counted = token_axis.parse(size)
