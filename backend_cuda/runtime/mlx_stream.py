@@ -1,7 +1,7 @@
 """Borrow the CUDA stream behind MLX's default stream, to launch kernels on it that MLX knows nothing of.
 
-Empty nodes enclose those kernels. One before them makes MLX queue their inputs and allocate their outputs. One after
-them keeps all those buffers from reuse, and stands for the kernels in MLX's graph.
+Two nodes enclose those kernels. An empty launch before them makes MLX queue their inputs and allocate their outputs. A
+``depends`` after them keeps all those buffers from reuse, and stands for the kernels in MLX's graph.
 """
 
 import ctypes
@@ -78,7 +78,7 @@ class Loan:
         if not self.outputs:  # The first ``prepare`` failed, and MLX 0.32.2 crashes on ``depends`` of no arrays.
             return []
         try:
-            done = _empty_node(self._held, [_MARKER], [mx.uint8], self._gpu)
+            done = mx.depends([mx.array(0)], self._held)  # MLX holds every input but the one that a node passes on.
             mx.async_eval(outputs := [*mx.depends(self.outputs, done), *done])
         except BaseException:  # Nothing holds the buffers now, so no kernel may outlive this.
             mx.synchronize()

@@ -4,7 +4,7 @@ SMALLEST_BUCKET = 16
 """Buffers and grids are sized for a power of two of tokens, from this one up. Each bucket may need its own GEMM tiles,
 which take seconds to compile, and blocks past the real count leave at once."""
 
-MIN_DIRECT_LAUNCHES = 10
+MIN_DIRECT_LAUNCHES = 5
 """Borrowing MLX's stream costs the host about as much as this many of MLX's nodes."""
 FIRST_CHUNK_LAYERS = 3
 CHUNK_GROWTH = 3

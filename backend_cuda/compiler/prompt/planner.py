@@ -9,6 +9,7 @@ from collections.abc import Hashable, Sequence
 from itertools import count
 from math import prod
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import mlx.core as mx
 
@@ -28,6 +29,9 @@ from backend_cuda.runtime.probe import Gpu
 
 _FRESH = (Op.QMM, Op.GATHER_QMM, Op.MATMUL, Op.ATTENTION, Op.DELTA_SCAN)
 """Run eagerly, these give a new buffer. Other ops may give a view at any offset."""
+
+_generated = WeakValueDictionary[Hashable, RowKernel]()
+"""By signature. Layers that are alike share their kernels, also if each is a program of its own."""
 
 
 class _Stored(NamedTuple):
@@ -84,7 +88,6 @@ class Plan:
         self._prepared: dict[Hashable, list[int]] = {}
         """Routing tables and hi/lo splits, which a layer's products share."""
         self._siblings = {node: own for own in appends for node in own}
-        self._generated: dict[Any, RowKernel] = {}
         nodes = walk([*self._siblings, *states, *results])
         self._readers = fusions.readers_of(nodes)
         self._launch_all(nodes, states, results)
@@ -296,13 +299,12 @@ class Plan:
         orders = {node: self._orders.get(node, (Order.PLAIN,)) for node in targets if node.op != Op.KV_APPEND}
         appends = [node for node in targets if node.op == Op.KV_APPEND]
         is_batch = bool(self._wholes) and (bool(sizes.varying_axes(roots[0])) or roots[0] in self._wholes)
-        signature = _signature(nodes, targets, operands), is_batch, *orders.values()
-        if signature not in self._generated:
+        signature = _signature(nodes, targets, operands), is_batch, self._tokens_slot, self._gpu, *orders.values()
+        if (kernel := _generated.get(signature)) is None:
             source = row_kernel.Source(
                 orders, appends, operands, storing.worth_sharing(computed), self._tokens_slot, is_batch
             )
-            self._generated[signature] = row_kernel.generate(source, self._gpu)
-        kernel = self._generated[signature]
+            kernel = _generated[signature] = row_kernel.generate(source, self._gpu)
         outputs = self._add(kernel, [*slots, *map(self._input, appends)], len(kernel.outputs), uses_kv=bool(appends))
         remaining = iter(outputs)
         for node, own in orders.items():

@@ -5,9 +5,11 @@ so a caller who wants just the caches never pays for the last layer or the logit
 layer, is run for its results, so only the eager launches at its end stay lazy.
 """
 
+import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
+from typing import Any
 
 import mlx.core as mx
 
@@ -33,6 +35,21 @@ class _Step:
     queued: list[int] | None = None
     """The slots to submit after it."""
     ends_layer: bool = False
+
+
+class _Latest(threading.local):
+    """A model's blocks may be programs of their own, which then all take the same integers."""
+
+    _key: tuple[Any, ...] = ()
+
+    def integers(self, values: Sequence[int], gpu: Gpu) -> mx.array:
+        key = tuple(values), gpu, mx.default_stream(mx.default_device())
+        if key != self._key:
+            self._array, self._key = integers_on_gpu(values, gpu), key
+        return self._array
+
+
+_latest = _Latest()
 
 
 def bucket(tokens: int, smallest: int = tuning.SMALLEST_BUCKET) -> int:
@@ -110,7 +127,7 @@ class PromptRunner:
             values[slot] = inputs[number]
         if self._gpu:
             sized = self._bucket(lengths, self._gpu)
-            values[INTEGERS] = integers_on_gpu(lengths.integers, self._gpu)
+            values[INTEGERS] = _latest.integers(lengths.integers, self._gpu)
         queued: list[mx.array] = []
         in_flight: list[list[mx.array]] = []
         for step in self._steps:
