@@ -45,12 +45,18 @@ def test_every_kind_of_run_is_merged(copy):
     header = {"card": CARD, "mlx": "0.32.5"}
     bench = {"decode": 90001.4, "first token (s)": 77.7, "kernels compiled for it": 0}
     generation = {"model": "llama-3.1-8b", "bits": "6", "dtype": "bfloat16", "generation": {"ours": {"decode": 90002}}}
+    packages = {
+        "decode": {"unit": "tok/s", "ours": 90008, "stock": 30000, "mlx-lm": 100000},
+        "first token": {"unit": "ms", "ours": 12.5, "stock": 50},
+    }
     files = {
         "bench.json": header | {"backends": {"cuda": {"llama-3.1-8b": bench}}},
         "generation.json": header | generation,
         "edge0.json": {"device": CARD, "tier": "edge0-8b", "short_context": {"decode_tok_s": 90003}},
         "kernels.json": {"card": f"{CARD}, MLX 0.32.5", "microseconds": {"a product": {"ours": 90004}}},
         "attention.json": header | {"attention": {"a layer": {"ours new": 90005}}},
+        "packages.json": header | {"packages": {"qwen3-vl-2b": packages}},
+        "cold.json": header | {"cold_start": {"a first token": {"ours": 90009}}},
     }
     for name, contents in files.items():
         (copy / name).write_text(json.dumps(contents, indent=1))
@@ -60,7 +66,9 @@ def test_every_kind_of_run_is_merged(copy):
     done = report(copy, *files, "vllm.log", "--commit", "1234567")
     assert done.returncode == 0, done.stderr
     page = (copy / "docs/benchmarks.md").read_text()
-    assert [page.count(f"90,00{i}") for i in range(1, 8)] == [1, 1, 1, 1, 1, 0, 1]
+    assert [page.count(f"90,00{i}") for i in range(1, 10)] == [1, 1, 1, 1, 1, 0, 1, 1, 1]
+    assert "| Qwen3-VL-2B | 90,008 | 30,000 | 3.0 | 100,000 | 0.9 |" in page
+    assert "| Qwen3-VL-2B | 12.5 | 50 | 4.0 |" in page
     assert "kernels cached, s | 77.7 |" in page and "commit 1234567" in page
     assert "Edge0-8B decodes 90,003" in (copy / "README.md").read_text()
     assert (copy / "docs/speed.png").read_bytes() != (ROOT / "docs/speed.png").read_bytes()

@@ -49,7 +49,7 @@ class Convolutional(nn.Module):
 
 
 def _forward(model: nn.Module, x: mx.array, calls: int) -> float:
-    return sum(milliseconds(lambda: mx.eval(model(x))) for _ in range(calls)) / calls
+    return 1000 * calls / sum(milliseconds(lambda: mx.eval(model(x))) for _ in range(calls))
 
 
 def small_networks(tiny: bool) -> Iterator[Figure]:
@@ -57,4 +57,4 @@ def small_networks(tiny: bool) -> Iterator[Figure]:
     for name, model, shape in (("MLP", perceptron, (784,)), ("CNN", Convolutional(), (32, 32, 3))):
         x = mx.random.normal((2 if tiny else 64, *shape))
         forward = partial(_forward, models.randomized(model, 16, mx.float32), x, 2 if tiny else _CALLS)
-        yield Figure(f"{name}, a batch of 64", "ms", forward, op_by_op=True)
+        yield Figure(f"{name}, a batch of 64", "calls/s", forward, op_by_op=True)

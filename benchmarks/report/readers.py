@@ -35,6 +35,8 @@ def read(text: str) -> list[Run]:
         "tier": _edge0,
         "microseconds": _kernels,
         "attention": _attention,
+        "packages": _packages,
+        "cold_start": _cold_start,
         "engine": _vllm,
     }
     runs: list[Run] = []
@@ -71,7 +73,8 @@ def _add(run: Run, suite: str, subject: str, figures: dict[str, Any]) -> None:
 
 
 def _software(report: Report) -> str:
-    names = {"mlx": "MLX", "mlx_lm": "mlx-lm"}
+    names = {"mlx": "MLX", "mlx_lm": "mlx-lm", "mlx_vlm": "mlx-vlm", "mlx_audio": "mlx-audio"}
+    names |= {"mlx_whisper": "mlx-whisper", "mlx_embeddings": "mlx-embeddings", "mflux": "mflux"}
     return ", ".join(f"{name} {report[field]}" for field, name in names.items() if field in report)
 
 
@@ -133,6 +136,21 @@ def _attention(report: Report) -> Iterator[Run]:
     for suite in ("attention", "delta"):
         for case, times in report.get(suite, {}).items():
             _add(run, suite, case, times)
+    yield run
+
+
+def _packages(report: Report) -> Iterator[Run]:
+    run = Run(report["card"], _software(report), "python benchmarks/packages")
+    for case, rows in report["packages"].items():
+        for figure, row in rows.items():
+            _add(run, "packages", f"{case}: {figure}", {side: row[side] for side in row if side != "unit"})
+    yield run
+
+
+def _cold_start(report: Report) -> Iterator[Run]:
+    run = Run(report["card"], _software(report), "python benchmarks/cold_start.py")
+    for case, seconds in report["cold_start"].items():
+        _add(run, "cold start", case, seconds)
     yield run
 
 

@@ -19,6 +19,14 @@ _WEIGHTS = {
     "llama-3.1-8b --dtype float16": "4 bits, with float16",
     "llama-3.1-8b --bits 16": "Unquantized bfloat16",
 }
+_VLMS = {
+    "qwen3-vl-2b": "Qwen3-VL-2B",
+    "qwen3.5-4b": "Qwen3.5-4B",
+    "qwen3.5-35b-a3b": "Qwen3.5-35B-A3B",
+    "gemma4-e2b": "Gemma 4 E2B",
+    "smolvlm-256m": "SmolVLM-256M",
+}
+_BERTS = ("all-MiniLM-L6-v2", "bert-base")
 _PEERS = {"stock": "Stock MLX", "vllm": "vLLM"}
 
 
@@ -29,6 +37,8 @@ class Measure(NamedTuple):
     label: str
     suite: str = "ours"
     beside: str = ""
+    over: str = ""
+    """The label of a figure to divide by."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +59,16 @@ def _with_peers(heading: str, label: str, *peers: str) -> list[Measure]:
 def _by_model(corner: str, measures: list[Measure], models: dict[str, str] = MODELS) -> Table:
     return Table(corner, measures, models, subjects_across=True)
 
+
+def _side(heading: str, label: str, over: str = "") -> Measure:
+    return Measure(heading, label, "packages", over=over)
+
+
+_SIDES = [_side("Ours", "ours"), _side("Stock", "stock")]
+_RATES = [*_SIDES, _side("Times as fast", "ours", over="stock")]
+_TIMES = [*_SIDES, _side("Times as fast", "stock", over="ours")]
+_OP_BY_OP = _side("Ours, op by op", "op by op")
+_SMOLLM2 = {f"smollm2-135m: decode, {kind}": f"SmolLM2-135M, text only, {kind}" for kind in ("4-bit", "bfloat16")}
 
 TABLES = {
     "headline": _by_model(
@@ -118,6 +138,40 @@ TABLES = {
     "op by op": _by_model(
         "Tokens per second", _with_peers("Decode with `EDGE0_STEP=0`", "op-by-op", "stock"), MODELS | OTHER_MODELS
     ),
+    "vlm decode": Table(
+        "Decode, tokens per second",
+        [*_RATES, _side("Ours in mlx-lm", "mlx-lm"), _side("Share of that", "ours", over="mlx-lm"), _OP_BY_OP],
+        {f"{name}: decode": heading for name, heading in _VLMS.items()} | _SMOLLM2,
+    ),
+    "vlm first token": Table(
+        "First token, milliseconds", _TIMES, {f"{name}: first token": heading for name, heading in _VLMS.items()}
+    ),
+    "other packages": Table(
+        "Milliseconds",
+        [*_TIMES, _OP_BY_OP],
+        {
+            "whisper-small: transcribe 60 s": "mlx-whisper: whisper-small, 60 s of audio",
+            "qwen3-asr-1.7b: transcribe 30 s": "mlx-audio: Qwen3-ASR-1.7B, 30 s of audio",
+            **{f"flux-schnell: step at {n} px": f"mflux: a step of FLUX.1-schnell at {n} px" for n in (512, 1024)},
+            **{
+                f"bert: {model}, {texts}": f"mlx-embeddings: {model}, {texts}"
+                for model in _BERTS
+                for texts in ("one query", "32 passages")
+            },
+        },
+    ),
+    "hand-written": Table(
+        "Calls per second",
+        [*_RATES, _OP_BY_OP],
+        {
+            **{
+                f"llama-1b: decode, {kind}": f"Llama, 1B, {kind}"
+                for kind in ("4-bit", "bfloat16", "4-bit, attention spelled out", "4-bit, layer by layer")
+            },
+            **{f"small-networks: {kind}, a batch of 64": f"A small {kind}, a batch of 64" for kind in ("MLP", "CNN")},
+        },
+    ),
+    "cold start": Table("Seconds", suite="cold start"),
     "repairs": Table("Model", suite="repairs"),
     "layers": Table("Microseconds", suite="layers"),
     "server": Table("Tokens per second", suite="server"),
@@ -164,6 +218,8 @@ def markdown(table: Table, figures: Figures) -> str:
     for measure in measures:
         for subject in subjects:
             figure = look_up(figures, measure.suite, subject, measure.label)
+            if measure.over:
+                figure = _ratio(figure, look_up(figures, measure.suite, subject, measure.over))
             if figure and (not measure.beside or Key("ours", subject, measure.beside) in figures):
                 cells[measure, subject] = figure
     if not cells:
@@ -180,6 +236,13 @@ def markdown(table: Table, figures: Figures) -> str:
     lines = ["| " + " | ".join(row) + " |" for row in grid]
     lines.insert(1, "|---|" + "--:|" * (len(grid[0]) - 1))
     return "\n".join([*lines, "", f"<sub>{_sources(cells, subjects)}</sub>"])
+
+
+def _ratio(above: Figure | None, below: Figure | None) -> Figure | None:
+    if not (above and below):
+        return None
+    ratio = above.value / below.value
+    return Figure(round(ratio, 1 if ratio >= 2 else 2), above.run)
 
 
 def _whole_suite(suite: str, figures: Figures) -> tuple[list[Measure], dict[str, str]]:
