@@ -1,13 +1,15 @@
 """The short depthwise ``mx.conv1d`` of recurrent layers, which cuDNN runs twenty times below memory speed."""
 
+from functools import lru_cache
 from typing import Any
 
 import mlx.core as mx
 
-from backend_cuda.ops.formats import FLOATS
+from backend_cuda.ops.formats import FLOATS, cast
 from backend_cuda.runtime import device, stock
 from backend_cuda.runtime.device import Stream
-from backend_cuda.runtime.launch import ceil_div, kernel
+from backend_cuda.runtime.launch import Launch, Shape, ceil_div, kernel
+from backend_cuda.runtime.probe import Gpu
 from backend_cuda.runtime.tracing import transforming
 
 _THREADS, _STEPS, _MAX_TAPS = 256, 16, 16
@@ -28,16 +30,23 @@ def conv1d(
     out = stock.conv1d(input, weight, stride, padding, dilation, groups, stream=stream)  # Unevaluated, it checks.
     if input.ndim != 3:  # MLX also takes images.
         return out
-    (batch, length, channels), taps, gpu = input.shape, weight.shape[1], device.target(stream)
+    (batch, _, channels), taps, gpu = input.shape, weight.shape[1], device.target(stream)
     plain = (stride, padding, dilation, groups, len(weight)) == (1, 0, 1, channels, channels) and taps <= _MAX_TAPS
     if not (gpu and plain and out.size and out.dtype in FLOATS and batch < 2**16) or transforming():
         return out
-    return kernel("depthwise", gpu, X=out.dtype, TAPS=taps, STEPS=_STEPS, THREADS=_THREADS)(
-        [each.astype(out.dtype, stream=stream) for each in (input, weight)],
-        [out.shape],
-        [out.dtype],
-        [length, channels],
-        blocks=(ceil_div(out.shape[1], _STEPS), ceil_div(channels, _THREADS), batch),
+    launch = (_launch if stream is None else _launch.__wrapped__)(out.shape, out.dtype, taps, gpu, stream)
+    return launch([cast(input, out.dtype, stream), cast(weight, out.dtype, stream)])[0]
+
+
+@lru_cache(256)
+def _launch(shape: Shape, dtype: mx.Dtype, taps: int, gpu: Gpu, stream: Stream) -> Launch:
+    batch, length, channels = shape
+    return kernel("depthwise", gpu, X=dtype, TAPS=taps, STEPS=_STEPS, THREADS=_THREADS).bound(
+        (shape,),
+        (dtype,),
+        (length + taps - 1, channels),
+        repeated=length == 1 and stream is None,
+        blocks=(ceil_div(length, _STEPS), ceil_div(channels, _THREADS), batch),
         threads=_THREADS,
         stream=stream,
-    )[0]
+    )

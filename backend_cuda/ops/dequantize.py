@@ -14,7 +14,7 @@ from backend_cuda.runtime.counters import count
 from backend_cuda.runtime.device import Stream
 from backend_cuda.runtime.launch import ceil_div, fixed_shapes, grid, kernel
 from backend_cuda.runtime.probe import Gpu
-from backend_cuda.runtime.tracing import mapping
+from backend_cuda.runtime.tracing import mapping, transforming
 
 _THREADS, _STEPS = 256, 4
 
@@ -48,6 +48,8 @@ def dequantize(
     require_float("dequantize", out.dtype)
     format = format_of("dequantize", w, scales, biases, group_size, bits, mode)
     scales, biases = (cast(each, format.scale_dtype, stream) for each in (scales, biases))
+    if gpu and not transforming():
+        return expand(Packed(w, scales, biases, global_scale), format, out.dtype, gpu, stream)
     if biases is None:
         message = f"[dequantize] There is no gradient wrt the quantized weights or scales in {mode}."
         w, scales = (without_derivative(each, ValueError, message) for each in (w, scales))

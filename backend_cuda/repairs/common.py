@@ -33,7 +33,7 @@ size_of = mx.array.size.__get__
 def reaches_cuda(stream: Stream) -> bool:
     """Say whether a call will run MLX's own CUDA kernels. One that the step compiler traces will not."""
     device = mx.default_device() if stream is None else getattr(stream, "device", stream)
-    return backend.active == _BACKEND and getattr(device, "type", device) == _DEVICE and not is_recording()
+    return backend.active == _BACKEND and getattr(device, "type", device) is _DEVICE and not is_recording()
 
 
 def rerouting(stream: Stream) -> AbstractContextManager[Any]:

@@ -28,6 +28,10 @@ def getitem(original: Op) -> Op:
         if type(key) is mx.array or not ((before := shape_of(x)) and (after := shape_of(out))):
             return out
         if before[-1] != after[-1] or after[-1] * x.itemsize % _ALIGNMENT:
+            if type(last := keys[-1] if keys else None) is slice and type(first := last.start or 0) is int:
+                is_aligned = not (first * x.itemsize | before[-1] * x.itemsize) % _ALIGNMENT
+                if is_aligned and before[-1] != after[-1]:  # A part of each row, such as RoPE's halves.
+                    return out
             return _placed(out, before, _start(before, keys), None)
         if len(after) > 2 and after[-2] >= CACHE_STEP and len(before) > 2:
             for each in keys:
@@ -42,6 +46,10 @@ def getitem(original: Op) -> Op:
 def split(original: Op) -> Op:
     def split(a: mx.array, /, indices_or_sections: Any, axis: int = 0, *, stream: Stream = None) -> list[mx.array]:
         parts, shape, start = original(a, indices_or_sections, axis, stream=stream), shape_of(a), 0
+        if len(shape) < 3 or shape[-2] < CACHE_STEP:
+            size = a.itemsize
+            if not any([shape_of(part)[-1] * size % _ALIGNMENT for part in parts]):
+                return parts
         stride = prod(shape[axis:][1:])
         for i, part in enumerate(parts):
             parts[i] = _placed(part, shape, start, stream)

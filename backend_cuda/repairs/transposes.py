@@ -57,7 +57,13 @@ def transposing(original: Op) -> Op:
 
 def attribute(original: Any) -> property:
     """Repair ``array.T`` or ``array.mT``."""
-    return property(transposing(original.fget), doc=original.__doc__)
+    plain, repaired = original.fget, transposing(original.fget)
+
+    def transposed(a: mx.array) -> mx.array:
+        shape = shape_of(a)  # Every linear layer comes here with its weights.
+        return plain(a) if len(shape) == 2 and shape[0] < LARGE and shape[1] < LARGE else repaired(a)
+
+    return property(transposed, doc=original.__doc__)
 
 
 def view(x: Any) -> Any:
