@@ -16,7 +16,7 @@ from backend_cuda.runtime.probe import Gpu
 from backend_cuda.runtime.tracing import transforming
 
 LARGE = 1 << 19
-_size = mx.array.size.__get__  # While a step is traced, the attribute may refuse.
+_size = mx.array.size.fget  # While a step is traced, the attribute may refuse.
 
 Operator = Callable[[mx.array, Any], mx.array]
 

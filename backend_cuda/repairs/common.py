@@ -26,8 +26,8 @@ IS_EARLY = versions.numbers(mx.__version__) < (0, 32, 5)
 
 _BACKEND, _DEVICE = "cuda", mx.gpu
 
-shape_of = mx.array.shape.__get__  # While a step is traced, these attributes may refuse.
-size_of = mx.array.size.__get__
+shape_of = mx.array.shape.fget  # While a step is traced, these attributes may refuse.
+size_of = mx.array.size.fget
 
 
 def reaches_cuda(stream: Stream) -> bool:
