@@ -41,7 +41,7 @@ def test_every_kernel_compiles(gpu):
     turn = GPUS.index(gpu)
     format, dtype = FORMATS[(7 + 5 * turn) % len(FORMATS)], DTYPES[turn % 3]
     kernels = [
-        kernel("gemm/split", gpu, X=dtype, PARTS=2, THREADS=256, PER_TOKEN=turn % 2),
+        kernel("gemm/split", gpu, X=dtype, PARTS=2, THREADS=256, PER_TOKEN=turn % 2, SUMMED=turn % 2 == 0),
         kernel("gemm/route", gpu, MAX_THREADS=1024, LIMIT=64, STEP=32),
         kernel("empty", gpu),
         kernel("integers", gpu, VALUES="int i0", NAMES="i0"),
@@ -78,6 +78,7 @@ def test_every_kernel_compiles(gpu):
             Gemm(packing, half, 2048, (512, 512), epilogue=Epilogue((), "return first;")).bind(16, gpu).kernel
         )
         kernels.append(Gemm(packing, half, 2048, (256, 1), may_split=True).bind(16, gpu).kernel)
+        kernels.append(Gemm(Format("affine", 64, 4, half), mx.float32, 2048, (256,)).bind(16, gpu).kernel)
         kernels.append(Gemm(DENSE, dtype, 200, (256,), weight_dtype=dtype).bind(16, gpu).kernel)
     needs_sm_80 = {"chunked_delta"} if gpu.arch < 80 else set()
     needs_hopper = set() if gpu.hopper else {"gemm"}

@@ -17,6 +17,7 @@ from backend_cuda.tuning import gemm as tuning
 
 MAX_MATRICES = 4
 INTERLEAVED_BLOCK = 64
+SUMMED_COLUMNS = 64
 _THREADS = 384  # A producer warpgroup and two consumers.
 _WINDOW_PITCH = 20  # The most bytes of a row's scales, or of its biases, in a Window.
 _BOOKKEEPING_BYTES = 3072  # Assignments and barriers.
@@ -58,7 +59,7 @@ class Gemm:
     be ``views``. The columns of x, and those of an epilogue's result, may be interleaved: see ``gemm/interleave.cuh``.
 
     ``DENSE`` matrices are of ``weight_dtype``. For float32 results, x is a ``HiLoSplit``, whose scales are a last extra
-    input, and each matrix that is not float16 is followed by the scales of its own ``HiLoSplit``.
+    input, and each ``DENSE`` matrix that is not float16 is followed by the scales of its own ``HiLoSplit``.
     """
 
     format: Format
@@ -83,6 +84,9 @@ class Gemm:
             is_typed = self.dtype in FLOATS and self.weight_dtype in (FLOATS if self.x_parts > 1 else [self.dtype])
             return is_typed and self.k % _DENSE_K_MULTIPLE == 0 and not (self.experts or self.views)
         whole_pieces = self.k % 64 == 0 and self.k * self.format.bits % 128 == 0
+        if self.x_parts > 1:
+            has_whole_groups = self.format.mode == "affine" and self.format.group_size % SUMMED_COLUMNS == 0
+            return whole_pieces and has_whole_groups and self.format.bits in (4, 8) and not self.experts
         return whole_pieces and self.format.may_round_to(self.dtype) and self.experts <= tuning.MAX_ROUTED_MATRICES
 
     @property
@@ -99,7 +103,7 @@ class Gemm:
 
     @property
     def can_interleave(self) -> bool:
-        return self.format.bits == 4
+        return self.format.bits == 4 and self.x_parts == 1
 
     def bind(self, max_tokens: int, gpu: Gpu) -> "BoundGemm":
         """Choose the tiles for up to ``max_tokens``. Nothing is compiled."""
@@ -252,7 +256,7 @@ class BoundGemm:
         """The steps to decode at once. Beside a wide tile's sums, only the lightest decoder has room for two."""
         gemm = self.gemm
         is_lightest = gemm.interleaved_x and gemm.format.mode == "affine" and gemm.format.group_size >= 64
-        return 2 if is_lightest or self.tiling.tokens <= tuning.MAX_NARROW_TOKENS else 1
+        return 2 if is_lightest or gemm.x_parts > 1 or self.tiling.tokens <= tuning.MAX_NARROW_TOKENS else 1
 
     @property
     def _out_dtype(self) -> mx.Dtype:
@@ -270,8 +274,9 @@ class BoundGemm:
 
     @property
     def _stage_bytes(self) -> int:
-        tiling = self.tiling
-        return tiling.depth * (2 * self.gemm.x_parts * tiling.tokens + tiling.weight_rows * self.gemm.bits // 8)
+        gemm, tiling = self.gemm, self.tiling
+        sums = 1024 if gemm.x_parts > 1 and gemm.format != DENSE else 0
+        return tiling.depth * (2 * gemm.x_parts * tiling.tokens + tiling.weight_rows * gemm.bits // 8) + sums
 
     @property
     def _other_bytes(self) -> int:
@@ -304,8 +309,8 @@ def _bind(gemm: Gemm, max_tokens: int, gpu: Gpu) -> BoundGemm:
 
 def _depths(gemm: Gemm, tokens: int) -> Sequence[int]:
     """Return the depths at which several stages fit in shared memory."""
-    if gemm.format == DENSE:
-        return (tuning.DENSE_STAGE_DEPTH,)
+    if gemm.format == DENSE or gemm.x_parts > 1:
+        return (tuning.SHALLOW_STAGE_DEPTH,)
     is_light = tokens <= tuning.MAX_NARROW_TOKENS and gemm.format.bits <= 4
     return tuning.STAGE_DEPTHS if is_light else tuning.STAGE_DEPTHS[:1]
 

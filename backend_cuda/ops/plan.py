@@ -153,9 +153,11 @@ def _is_worth_routing(problem: Problem) -> bool:
 
 
 def _suits_gemm(problem: Problem, routed: bool, gpu: Gpu) -> bool:
-    if problem.scaled or not _may_round_weights(problem) or not as_gemm(problem, routed).supports(gpu):
+    is_split = problem.x_dtype == problem.out_dtype == mx.float32
+    if problem.scaled or not (is_split or _may_round_weights(problem)) or not as_gemm(problem, routed).supports(gpu):
         return False
-    return routed or (not problem.gathered and problem.items == 1 and problem.m > tuning.MAX_GEMV_COLUMNS)
+    most_for_others = tuning.MAX_TILED_FLOAT_ROWS if is_split else tuning.MAX_GEMV_COLUMNS
+    return routed or (not problem.gathered and problem.items == 1 and problem.m > most_for_others)
 
 
 def _fills_gpu(problem: Problem, plan: Plan, gpu: Gpu) -> bool:

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from backend_cuda.ops.dequantize import Packed, expand
-from backend_cuda.ops.formats import cast
-from backend_cuda.ops.gemm import BoundGemm
+from backend_cuda.ops.formats import DENSE, cast
+from backend_cuda.ops.gemm import SUMMED_COLUMNS, BoundGemm, Gemm
 from backend_cuda.ops.gemm_routing import Routing
 from backend_cuda.ops.layout import Layout
 from backend_cuda.ops.plan import Plan, as_gemm, pairing, shared_bytes
@@ -35,21 +35,29 @@ class Operands(NamedTuple):
 
 @dataclass(frozen=True)
 class HiLoSplit:
-    """Makes ``parts`` rows of f16 for each row of x, and each row's scale. ``per_token`` is as in :class:`Product`."""
+    """Makes ``parts`` rows of f16 for each row of x, and each row's scale. ``per_token`` is as in :class:`Product`.
+
+    If ``summed``, each scale is followed by the sums that the GEMM needs for affine weights.
+    """
 
     dtype: mx.Dtype
     parts: int
     k: int
     per_token: int = 0
+    summed: bool = False
+
+    @staticmethod
+    def for_gemm(gemm: Gemm, per_token: int = 0) -> "HiLoSplit":
+        return HiLoSplit(gemm.dtype, gemm.x_parts, gemm.k, per_token, summed=gemm.format != DENSE)
 
     def kernel(self, gpu: Gpu) -> Kernel:
-        return kernel(
-            "gemm/split", gpu, X=self.dtype, PARTS=self.parts, THREADS=_SPLIT_THREADS, PER_TOKEN=self.per_token
-        )
+        options = {"THREADS": _SPLIT_THREADS, "PER_TOKEN": self.per_token, "SUMMED": self.summed}
+        return kernel("gemm/split", gpu, X=self.dtype, PARTS=self.parts, **options)
 
     def __call__(self, x: mx.array, integers: mx.array, rows: int, gpu: Gpu, stream: Stream = None) -> list[mx.array]:
+        scales = (rows, 1 + self.k // SUMMED_COLUMNS) if self.summed else (rows,)
         return self.kernel(gpu)(
-            [x, integers], [(rows, self.parts, self.k), (rows,)], [mx.float16, mx.float32], [rows, self.k],
+            [x, integers], [(rows, self.parts, self.k), scales], [mx.float16, mx.float32], [rows, self.k],
             blocks=grid(1, rows), threads=_SPLIT_THREADS, stream=stream,
         )  # fmt: skip
 
@@ -209,8 +217,10 @@ class Product:
     def _by_gemm(self, x: mx.array, weights: list[mx.array], lhs: mx.array | None, rhs: mx.array | None) -> mx.array:
         layout, bound, stream = self.layout, self._gemm, self.stream
         tables = bound.routing(layout.right.table(rhs, layout.batch, stream), None, stream) if bound.routing else []
-        x_indices = [layout.left.table(lhs, layout.batch, stream)] if bound.gemm.indexed else []
-        return bound(x, weights, None, tables, x_indices, shape=layout.out_shape, stream=stream)
+        extras = [layout.left.table(lhs, layout.batch, stream)] if bound.gemm.indexed else []
+        if bound.gemm.x_parts > 1:
+            x, *extras = HiLoSplit.for_gemm(bound.gemm)(x, x, bound.max_rows, self.gpu, stream)
+        return bound(x, weights, None, tables, extras, shape=layout.out_shape, stream=stream)
 
     def _by_library(
         self, x: mx.array, w: mx.array, scales: mx.array, biases: mx.array | None, stream: Stream

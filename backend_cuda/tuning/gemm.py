@@ -5,6 +5,9 @@
 MAX_GEMV_COLUMNS = 16
 """Up to here the GEMV's split of K inside a block beats any tiled kernel."""
 
+MAX_TILED_FLOAT_ROWS = 128
+"""In float32 and up to here, a single product has too few of the Hopper GEMM's tiles to fill the GPU."""
+
 MIN_ROUTED_ITEMS = 64
 MIN_ROUTED_ITEMS_PER_MATRIX = 2
 """Grouping rows by expert costs a launch, and saves only the second reads of a matrix."""
@@ -62,8 +65,8 @@ MAX_NARROW_TOKENS = 64
 STAGE_DEPTHS = (128, 256)
 """The columns of K in a stage. With fewer, a row of 4-bit codes would be a single 32-byte sector."""
 
-DENSE_STAGE_DEPTH = 64
-"""The same for unquantized weights. Three or four stages of the largest tiles then fit."""
+SHALLOW_STAGE_DEPTH = 64
+"""The same for unquantized weights, and for float32. Three or four stages of the largest tiles then fit."""
 
 MAX_STAGES = 8
 """More stages than this add nothing to hide the memory's latency."""

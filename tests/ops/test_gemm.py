@@ -50,7 +50,11 @@ def check(gpu, name, gemm, tokens, max_tokens, tiling=None, routes=None):
     tables = bound.routing(mx.array(padded), integers) if gemm.experts else ()
     packed = [array for matrix in matrices for array in matrix.packed]
     stored = interleaved(values) if gemm.interleaved_x else values
-    out = bound(rounded(stored, gemm.dtype), packed, integers, tables, [mx.array(bias)] if gemm.epilogue else [])
+    x, extras = rounded(stored, gemm.dtype), [mx.array(bias)] if gemm.epilogue else []
+    if gemm.x_parts > 1:
+        x, x_scales = HiLoSplit.for_gemm(gemm, 1)(x, integers, bound.max_rows, gpu)
+        extras.append(x_scales)
+    out = bound(x, packed, integers, tables, extras)
 
     x, routes = values.repeat(gemm.x_repeats, 0)[:rows], np.minimum(routes, stack - 1)
     products = [np.empty((rows, width)) for width in gemm.widths]
@@ -77,6 +81,18 @@ def test_matrices_side_by_side(hopper):
 def test_split_k_with_odd_widths(hopper):
     gemm = describe("8bit-g32", mx.float16, 640, (130, 1), may_split=True)
     check(hopper, "8bit-g32", gemm, 9, 16, Tiling(16, 128, splits=3))
+
+
+@pytest.mark.parametrize(
+    ("name", "tokens", "tiling"),
+    [
+        ("4bit-g64", 40, Tiling(32, 128, depth=64)),
+        *(pytest.param(name, 700, None, marks=pytest.mark.gpu) for name in ("4bit-g64", "4bit-g128", "8bit-g64")),
+    ],
+)
+def test_float32(hopper, name, tokens, tiling):
+    gemm = describe(name, mx.float32, 640, (132, 132), epilogue=SWIGLU_WITH_BIAS)
+    check(hopper, name, gemm, tokens, 1 << tokens.bit_length(), tiling)
 
 
 def test_experts_with_an_epilogue(hopper):

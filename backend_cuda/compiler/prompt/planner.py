@@ -170,7 +170,7 @@ class Plan:
         weights = [node for member in products.members for node in packed_weights(member)]
         x_scales: list[int] = []
         if products.gemm.x_parts > 1:
-            split = HiLoSplit(products.gemm.dtype, products.gemm.x_parts, products.gemm.k, products.gemm.per_token)
+            split = HiLoSplit.for_gemm(products.gemm, products.gemm.per_token)
             x, *x_scales = self._once((split, x), split, x, outputs=2)
         if products.gemm.scales_weights:
             weights = [node for matrix in weights for node in (matrix, self._row_scales(matrix))]

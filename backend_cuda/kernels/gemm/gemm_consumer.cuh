@@ -44,7 +44,11 @@ template <class Format> struct StageWeights {
   DEVICE void decode(u32 step, u32 (&a)[2][WGMMA_TILES][4]) {
     UNROLL for (u32 r = 0; r < THREAD_ROWS; ++r) {
       UNROLL for (u32 i = 0; i < GROUPS; ++i) {
-        if (starts_group(step)) decoders[r][i] = Decoder(scales[step][r][i][0], scales[step][r][i][SCALE_PLANES - 1]);
+        if constexpr (SUMMED_X) {
+          decoders[r][i] = Decoder(1.0f, 0.0f);
+        } else if (starts_group(step)) {
+          decoders[r][i] = Decoder(scales[step][r][i][0], scales[step][r][i][SCALE_PLANES - 1]);
+        }
       }
       UNROLL for (u32 unit = 0; unit < 4; ++unit) {
         const Decoder& decoder = decoders[r][unit * GROUPS / 4];
@@ -139,19 +143,24 @@ struct Consumer {
   template <u32 WIDTH, class Format> DEVICE void multiply(const OutputTile& tile, Accumulators<WIDTH>& sums) {
     const u32 first_stage = uniform(tile.first_stage), end_stage = uniform(tile.end_stage);
     const u32 first_row = tile.weight_row + weight_row_of(own_quad() * THREAD_COLUMNS);
+    Accumulators<WIDTH> group_sums;
     _Pragma("unroll 1") for (u32 k_stage = first_stage; k_stage < end_stage; ++k_stage) {
       at.stage.wait_until_full(shared.stage_ring);  // The copies have landed by then, so wgmma needs no proxy fence.
       const Stage& stage = shared.stages[at.stage.slot];
       const u32 first_group = k_stage % WINDOW_STAGES * DEPTH / Format::GROUP;
       StageWeights<Format> weights(stage, shared.windows[at.window.slot], quad, lane_in_quad, first_group, first_row);
       weights.load_batch(0);
-      UNROLL for (u32 step = 0; step < DEPTH / 32; step += BATCH) {
-        if (step > 0 && 32 * step == K % DEPTH && k_stage == K_STAGES - 1) break;
-        start_batch<WIDTH>(weights, step, sums);
-        weights.load_batch(step + BATCH);
-        wgmma_wait<1>();
+      if constexpr (SUMMED_X) {
+        add_group<WIDTH>(weights, sums, group_sums);
+      } else {
+        UNROLL for (u32 step = 0; step < DEPTH / 32; step += BATCH) {
+          if (step > 0 && 32 * step == K % DEPTH && k_stage == K_STAGES - 1) break;
+          start_batch<WIDTH>(weights, step, sums);
+          weights.load_batch(step + BATCH);
+          wgmma_wait<1>();
+        }
+        wgmma_wait<0>();  // A batch that runs on into the next turn makes the compiler serialize wide ones.
       }
-      wgmma_wait<0>();  // A batch that runs on into the next turn makes the compiler serialize wide ones.
       shared.stage_ring.release(at.stage.slot);
       at.stage.advance();
       if ((k_stage + 1) % WINDOW_STAGES == 0 || k_stage + 1 == end_stage) {
@@ -161,18 +170,35 @@ struct Consumer {
     }
   }
 
-  template <u32 WIDTH, class Weights> static DEVICE void start_batch(Weights& weights, u32 first_step, Accumulators<WIDTH>& sums) {
+  template <u32 WIDTH, class Weights>
+  static DEVICE void add_group(Weights& weights, Accumulators<WIDTH>& sums, Accumulators<WIDTH>& group_sums) {
+    static_assert(32 * BATCH == DEPTH || !SUMMED_X);
+    start_batch<WIDTH>(weights, 0, group_sums);
+    wgmma_wait<0>();
+    wgmma_pin<WIDTH / 8>(group_sums[0]);
+    UNROLL for (u32 run = 0; run < WIDTH / 8; ++run) {
+      const auto x_sums = *reinterpret_cast<const Vector<float, 2>*>(&weights.stage.x_sums[8 * run + 2 * weights.lane_in_quad]);
+      UNROLL for (u32 i = 0; i < 4; ++i) {
+        const Scale* group = weights.scales[0][i / 2][0];
+        float& sum = sums[0][run][i];
+        sum = fmaf(group[0], group_sums[0][run][i], fmaf(group[SCALE_PLANES - 1], x_sums.at[i % 2], sum));
+      }
+    }
+  }
+
+  template <u32 WIDTH, class Weights>
+  static DEVICE void start_batch(Weights& weights, u32 first_step, Accumulators<WIDTH>& sums) {
     u32 a[BATCH][2][WGMMA_TILES][4];
     UNROLL for (u32 i = 0; i < BATCH; ++i) weights.decode(first_step + i, a[i]);
     UNROLL for (u32 half = 0; half < 2 * BATCH; ++half) {
       UNROLL for (u32 i = 0; i < WGMMA_TILES; ++i) wgmma_pin(a[half / 2][half % 2][i]);
     }
     wgmma_fence();
-    UNROLL for (u32 half = 0; half < 2 * BATCH; ++half) {
-      const u32 k = 32 * first_step + 16 * half;
-      const u32 offset = k / 64 * TOKENS * 8 + k % 64 / 8;
+    UNROLL for (u32 turn = 0; turn < 2 * BATCH * X_PARTS; ++turn) {
+      const u32 half = turn % (2 * BATCH), part = X_PARTS - 1 - turn / (2 * BATCH), k = 32 * first_step + 16 * half;
+      const u32 offset = (k / 64 * X_PARTS + part) * TOKENS * 8 + k % 64 / 8;
       UNROLL for (u32 i = 0; i < WGMMA_TILES; ++i) {
-        wgmma<H, WIDTH / 8>(sums[i], a[half / 2][half % 2][i], &weights.stage.x[0][0][0], true, offset);
+        wgmma<H, WIDTH / 8>(sums[i], a[half / 2][half % 2][i], &weights.stage.x[0][0][0], !SUMMED_X || turn, offset);
       }
     }
     wgmma_commit();

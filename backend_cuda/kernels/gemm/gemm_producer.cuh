@@ -61,6 +61,7 @@ template <bool ALIGNED> struct Producer {
   OutputTile tile;
   Matrix sources[OPERANDS];  // From the tile's first row.
   u32 x_rows[X_COPIES];
+  const float* x_scales;  // Of the token that has the thread's number.
 
   DEVICE Producer(Shared& shared, const Operands& operands) : shared(shared), operands(operands) {}
 
@@ -103,9 +104,10 @@ template <bool ALIGNED> struct Producer {
     return tile.tokens > 0;
   }
 
-  DEVICE void copy_row_scales(Assignment& assignment, u32 start) const {
+  DEVICE void copy_row_scales(Assignment& assignment, u32 start) {
     const u32 token = threadIdx.x % TOKENS, r = threadIdx.x / QUADS, quad = threadIdx.x % QUADS;
-    copy<4>(&assignment.x_scales[token], operands.x_scales + start + token, threadIdx.x < tile.tokens);
+    x_scales = operands.x_scales + u64(start + token) * X_SCALES_PITCH;
+    copy<4>(&assignment.x_scales[token], x_scales, threadIdx.x < tile.tokens);
     if constexpr (SCALED_WEIGHTS) {
       const u8* scales = r < THREAD_COLUMNS ? sources[0].scales : sources[OPERANDS - 1].scales;
       const u32 column = quad * THREAD_COLUMNS + r % THREAD_COLUMNS;
@@ -168,6 +170,7 @@ template <bool ALIGNED> struct Producer {
     at.stage.wait_until_empty(shared.stage_ring);
     copy_codes(shared.stages[at.stage.slot], stage);
     copy_x(shared.stages[at.stage.slot], stage);
+    copy_x_sums(shared.stages[at.stage.slot], stage);
     if constexpr (ALIGNED) {
       shared.stage_ring.full[at.stage.slot].arrive_after_copies();
     } else {
@@ -227,6 +230,11 @@ template <bool ALIGNED> struct Producer {
                                SCALE_ROW_BYTES - in_row);
       }
     });
+  }
+
+  DEVICE void copy_x_sums(StageWith<false>&, u32) const {}
+  DEVICE void copy_x_sums(StageWith<true>& stage, u32 k_stage) const {
+    copy<4>(&stage.x_sums[threadIdx.x % TOKENS], x_scales + 1 + k_stage, threadIdx.x < tile.tokens);
   }
 
   DEVICE void copy_x(Stage& stage, u32 k_stage) const {

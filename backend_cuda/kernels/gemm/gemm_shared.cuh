@@ -8,7 +8,12 @@ using Scale = Format::Scale;
 
 constexpr bool DENSE = same<Format, Dense>, SCALED_WEIGHTS = !same<W, H>;
 constexpr u32 WEIGHT_BITS = DENSE ? 8 * sizeof(W) : Format::BITS;
-static_assert(X_PARTS == 1 || (DENSE && WGMMA_TILES == 1));
+
+// For float32 results, quantized weights are not rounded. A stage lies within one group, whose codes are multiplied as
+// they are. The group's scale then applies to that product, and its bias to the stage's sum of x.
+constexpr bool SUMMED_X = X_PARTS > 1 && !DENSE;
+constexpr u32 X_SCALES_PITCH = SUMMED_X ? 1 + K / DEPTH : 1;
+static_assert(X_PARTS == 1 || (WGMMA_TILES == 1 && DEPTH == 64));
 
 template <u32 WIDTH> using Accumulators = float[WGMMA_TILES][WIDTH / 8][4];
 
@@ -50,10 +55,16 @@ DEVICE u32 swizzled_piece(u32 piece, u32 quad) {
   return POWER_OF_TWO ? piece ^ (quad % 8 * math::min(STAGE_PIECES, 8u) / 8) : piece;
 }
 
-struct alignas(1024) Stage {
+struct StageOperands {
   Words4 x[DEPTH / 64 * X_PARTS][TOKENS][8];  // As `wgmma` needs it.
   Words4 codes[THREAD_ROWS][QUADS][STAGE_PIECES];
 };
+
+template <bool SUMMED> struct alignas(1024) StageWith : StageOperands {};
+template <> struct alignas(1024) StageWith<true> : StageOperands {
+  float x_sums[TOKENS];
+};
+using Stage = StageWith<SUMMED_X>;
 
 struct alignas(16) Window {
   u8 bytes[SCALE_PLANES][THREAD_ROWS][QUADS][WINDOW_PITCH];

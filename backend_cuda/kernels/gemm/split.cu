@@ -1,6 +1,7 @@
 // The hi/lo split of each row of x into PARTS rows of f16. One block of THREADS per row.
 //
-// Parameters: X, PARTS, THREADS; PER_TOKEN, which if not 0 gives the rows for each of integers[0] tokens.
+// Parameters: X, PARTS, THREADS; PER_TOKEN, which if not 0 gives the rows for each of integers[0] tokens; SUMMED, which
+// has each row's scale followed by the sums of each 64 of its columns, in units of that scale.
 #include "gemm/split.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS)
@@ -19,5 +20,14 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   _Pragma("unroll 8") for (int i = threadIdx.x; i < k; i += THREADS) {
     splitter.store<PARTS>(x[i], parts + row * PARTS * k + i, k);
   }
-  if (threadIdx.x == 0) row_scales[row] = splitter.scale();
+  row_scales += row * (SUMMED ? 1 + k / 64 : 1);
+  if (threadIdx.x == 0) row_scales[0] = splitter.scale();
+  if constexpr (SUMMED) {
+    const float factor = inverse_of_power(splitter.scale());
+    _Pragma("unroll 4") for (int group = threadIdx.x / 32; group < k / 64; group += THREADS / 32) {
+      const X* own = x + 64 * group + threadIdx.x % 32;
+      const float sum = warp_reduce(own[0] * factor + own[32] * factor, Sum{});
+      if (threadIdx.x % 32 == 0) row_scales[1 + group] = sum;
+    }
+  }
 }
