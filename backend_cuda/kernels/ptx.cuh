@@ -317,7 +317,8 @@ DEVICE void wgmma(float (&d)[ALL][4], const u32 (&a)[4], const Words4* b, bool a
 #define R16 R8 ",%8,%9,%10,%11,%12,%13,%14,%15"
 #define R24 R16 ",%16,%17,%18,%19,%20,%21,%22,%23"
 #define R32 R24 ",%24,%25,%26,%27,%28,%29,%30,%31"
-#define R48 R32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
+#define R40 R32 ",%32,%33,%34,%35,%36,%37,%38,%39"
+#define R48 R40 ",%40,%41,%42,%43,%44,%45,%46,%47"
 #define R64 R48 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 #define TYPED(type, n, sums, operands, flag, turn, ...)                                                             \
   asm volatile("{ .reg .pred p; setp.ne.b32 p, " flag ", 0; wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type \
@@ -327,11 +328,12 @@ DEVICE void wgmma(float (&d)[ALL][4], const u32 (&a)[4], const Words4* b, bool a
 #define WIDE(n, ...)                                                     \
   if constexpr (8 * USED == n && same<H, f16>) TYPED("f16", n, __VA_ARGS__); \
   if constexpr (8 * USED == n && same<H, bf16>) TYPED("bf16", n, __VA_ARGS__)
-  static_assert(USED % 2 == 0 && (USED <= 8 || USED % 4 == 0) && USED <= 16);
+  static_assert(USED % 2 == 0 && USED != 14 && USED <= 16);
   WIDE(16, R8, "{%8,%9,%10,%11}, %12", "%13", "%14", D2(0));
   WIDE(32, R16, "{%16,%17,%18,%19}, %20", "%21", "%22", D4(0));
   WIDE(48, R24, "{%24,%25,%26,%27}, %28", "%29", "%30", D4(0), D2(4));
   WIDE(64, R32, "{%32,%33,%34,%35}, %36", "%37", "%38", D4(0), D4(4));
+  WIDE(80, R40, "{%40,%41,%42,%43}, %44", "%45", "%46", D4(0), D4(4), D2(8));
   WIDE(96, R48, "{%48,%49,%50,%51}, %52", "%53", "%54", D4(0), D4(4), D4(8));
   WIDE(128, R64, "{%64,%65,%66,%67}, %68", "%69", "%70", D4(0), D4(4), D4(8), D4(12));
 }

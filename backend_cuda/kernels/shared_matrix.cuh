@@ -5,8 +5,10 @@
 // together and in the background: call `begin_products` before, and `end_products` before reading the result.
 #include "types.cuh"
 
-template <class H, int ROWS, int WIDTH> struct alignas(1024) SharedMatrix {
+// Its source has only FILLED columns. Zeros follow up to a multiple of 16, and any further columns hold anything.
+template <class H, int ROWS, int WIDTH, int FILLED = WIDTH> struct alignas(1024) SharedMatrix {
   static constexpr int UNITS = WIDTH / 8;  // A unit is 16 bytes of a row.
+  static constexpr int COPIED = ceil_div(FILLED, 16) * 16;
   Words4 panels[ceil_div(WIDTH, 64)][ROWS][8];
 
   DEVICE Words4& unit(u32 row, u32 number) { return panels[number / 8][row][(number % 8) ^ (row % 8)]; }
@@ -25,11 +27,11 @@ template <class H, int ROWS, int WIDTH> struct alignas(1024) SharedMatrix {
     constexpr int ROWS_AT_ONCE = THREADS / 8;
     const int thread = threadIdx.x % THREADS;
     if (!aligned) {
-      _Pragma("unroll 1") for (u32 i = thread; i < COUNT * WIDTH; i += THREADS) {
-        const int row = i / WIDTH;
-        const int column = i % WIDTH;
+      _Pragma("unroll 1") for (u32 i = thread; i < COUNT * COPIED; i += THREADS) {
+        const int row = i / COPIED;
+        const int column = i % COPIED;
         u16* to = reinterpret_cast<u16*>(&unit(first_row + row, column / 8));
-        to[column % 8] = row < valid ? address(row, 0, column)->bits : 0;
+        to[column % 8] = row < valid && column < FILLED ? address(row, 0, column)->bits : 0;
       }
       __threadfence();
       cp_async_wait_all();  // For its proxy fence. Now the stores are as visible as finished copies.
@@ -41,9 +43,10 @@ template <class H, int ROWS, int WIDTH> struct alignas(1024) SharedMatrix {
       if (COUNT % ROWS_AT_ONCE && own_row + down >= COUNT) break;
       const H* from = address(own_row, down, 8 * own_unit);
       Words4* to = &unit(first_row + own_row + down % 8, own_unit) + 8 * (down - down % 8);
-      UNROLL for (int across = 0; across < UNITS; across += 8) {
-        if (UNITS % 8 && own_unit + across >= UNITS) break;
-        cp_async(to + across * ROWS, from + 8 * across, down < valid - own_row);
+      UNROLL for (int across = 0; across < COPIED / 8; across += 8) {
+        if (COPIED % 64 && own_unit + across >= COPIED / 8) break;
+        const bool is_filled = FILLED == COPIED || own_unit + across < FILLED / 8;
+        cp_async(to + across * ROWS, from + 8 * across, is_filled && down < valid - own_row);
       }
     }
   }
@@ -73,14 +76,14 @@ template <class H, int ROWS, int WIDTH> struct alignas(1024) SharedMatrix {
 
   // d = (64 rows of a, from `first_row` on) * transpose(this), by wgmma.
   template <int A_ROWS>
-  DEVICE void multiply_transposed(float (&d)[ROWS / 8][4], SharedMatrix<H, A_ROWS, WIDTH>& a, int first_row) {
+  DEVICE void multiply_transposed(float (&d)[ROWS / 8][4], SharedMatrix<H, A_ROWS, WIDTH, FILLED>& a, int first_row) {
     UNROLL for (int k = 0; k < WIDTH / 16; ++k) wgmma_shared<H>(d, a.columns(first_row, k), columns(0, k), k);
   }
 
   // d = a * (the 16 rows from `first_row` on), plus d if `add`.
   template <bool WGMMA> DEVICE void multiply(float (&d)[UNITS][4], const u32 (&a)[4], int first_row, bool add) {
     if constexpr (WGMMA) {
-      constexpr int PART = UNITS % 16 ? 8 : 16;
+      constexpr int PART = UNITS < 16 ? UNITS : UNITS % 16 ? 8 : 16;
       UNROLL for (int j = 0; j < UNITS; j += PART) {
         auto& part = reinterpret_cast<float(&)[PART][4]>(d[j]);
         wgmma<H, PART, 8 * ROWS>(part, a, panels[j / 8][first_row], add);

@@ -3,23 +3,41 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from math import prod
+from typing import NamedTuple
 
 import mlx.core as mx
 
 from backend_cuda.ops.formats import cast
+from backend_cuda.ops.plan import hi_lo_parts
 from backend_cuda.runtime.launch import Kernel, ceil_div, kernel
 from backend_cuda.runtime.probe import Gpu
 from backend_cuda.tuning import attention as tuning
 
-FULL_BUFFERS = -1
-"""As a ``position_slot``: there are ``max_tokens`` queries, and every row of the keys is in use."""
+FIXED = -1
+"""As a slot: the count is not run-time data, but is its maximum."""
 _NO_WINDOW = 2**30
+
+
+class Place(NamedTuple):
+    """A token's heads start at ``column`` of its row, and rows are ``pitch`` elements apart."""
+
+    pitch: int
+    column: int = 0
+
+
+MaskShape = tuple[bool, ...]
+"""Whether a mask has an axis of sequences, of heads and of queries before that of the keys."""
+KEY_MASK = (True, False, False)
 
 
 @dataclass(frozen=True)
 class AttentionLaunch:
-    """Attention for up to ``max_tokens`` queries in each of ``batch`` sequences. See ``CausalAttention``."""
+    """Attention for up to ``max_tokens`` queries in each of up to ``max_sequences``, and ``max_rows`` in all.
+
+    ``integers[length_slot]`` counts one sequence's queries, and ``integers[0]`` those of all. With ``places`` for q, k
+    and v, all are stored by token, and a sequence has ``integers[key_slot]`` keys, or else ``max_keys``. Without, k and
+    v are KV buffers, and the queries' own rows start at ``integers[key_slot]``, or else end the buffers.
+    """
 
     dtype: mx.Dtype
     heads: int
@@ -29,34 +47,45 @@ class AttentionLaunch:
     scale: float
     window: int | None
     sinks: bool
-    position_slot: int
+    length_slot: int
+    key_slot: int
+    max_rows: int
     max_tokens: int
     gpu: Gpu
-    batch: int = 1
+    max_sequences: int = 1
     causal: bool = True
     mask_dtype: mx.Dtype | None = None
+    mask_shape: MaskShape = KEY_MASK
+    places: tuple[Place, ...] = ()
+    max_keys: int = 0
 
     @cached_property
     def kernels(self) -> tuple[Kernel, ...]:
         """Attention itself, and then the merge of its splits if the keys may be split."""
-        tiling = self._tiling
-        both = {"H": self.dtype, "DV": self.dv, "SPLIT_ABOVE": tuning.SPLIT_ABOVE, "MIN_SPLIT": tuning.MIN_SPLIT}
+        tiling, (q, k, v) = self._tiling, self._places
+        both = {"H": self.dtype, "DV": self.dv, "CAUSAL": self.causal, "BY_TOKEN": bool(self.places)}
+        both |= {"SPLIT_ABOVE": tuning.SPLIT_ABOVE, "MIN_SPLIT": tuning.MIN_SPLIT}
         attend = kernel(
             "attention/attention",
             self.gpu,
             **both,
             DK=self.dk,
+            PADDED_DV=tiling.padded(self.dv),
             KEY_HEADS=self.key_heads,
             GROUP=self.heads // self.key_heads,
+            Q_PITCH=q.pitch,
+            K_PITCH=k.pitch,
+            V_PITCH=v.pitch,
             ROWS=tiling.rows,
             KEYS=tiling.keys,
             STAGES=tiling.stages,
             HOPPER=str(int(tiling.wgmma)),
-            CAUSAL=self.causal,
+            PARTS=str(tiling.parts),
             WINDOWED=self.window is not None,
             SINKS=self.sinks,
             MASKED=self.mask_dtype is not None,
             MASK=self.mask_dtype or self.dtype,
+            KEY_MASK=not any(self.mask_shape[1:]),
         )
         if self._max_splits == 1:
             return (attend,)
@@ -69,27 +98,28 @@ class AttentionLaunch:
         k: mx.array,
         v: mx.array,
         integers: mx.array,
-        sinks: mx.array | None,
+        sinks: mx.array | None = None,
         after: Sequence[mx.array] = (),
         mask: mx.array | None = None,
     ) -> mx.array:
-        """Take q laid out as [batch, tokens, heads, dk], and k and v as [batch, key heads, capacity, width].
+        """Take q as [rows, heads, dk] and any KV buffers as [sequences, key heads, capacity, width]. Return rows.
 
         The launch follows those that made ``after``, which is up to two arrays that it does not read.
         """
-        capacity, tiling = k.shape[2], self._tiling
+        capacity, tiling = self.max_keys if self.places else k.shape[2], self._tiling
         # The kernel splits by the true length alone. A small buffer only proves that it will not.
         splits = self._max_splits if capacity > tuning.SPLIT_ABOVE else 1
-        lengths = [self.position_slot, self.max_tokens, capacity, self._window, splits]
-        rows = (self.batch, self.max_tokens, self.heads)
+        lengths = [self.length_slot, self.key_slot, self.max_tokens, capacity, self.max_sequences, self._window, splits]
+        rows = (self.max_rows, self.heads)
         optional = [mask, cast(sinks, self.dtype), integers, *after, None, None][:5]
+        mask_axes = sum(has << bit for bit, has in enumerate(self.mask_shape))
         pieces = self._tiles * splits
         [out] = self.kernels[0](
             [q, k, v, *(integers if each is None else each for each in optional)],
             [(*rows, self.dv) if splits == 1 else (splits, *rows, self.dv + 4)],
             [self.dtype if splits == 1 else mx.float32],
-            [*lengths, self.batch, *_mask_strides(mask), float(self.scale)],
-            blocks=(min(pieces, self.gpu.processors) if tiling.wgmma else pieces,),
+            [*lengths, self.max_rows, *(place.column for place in self._places), mask_axes, float(self.scale)],
+            blocks=(min(pieces, self.gpu.processors) if tiling.is_persistent else pieces,),
             threads=tiling.threads,
             shared=tiling.shared_bytes(self.dk, self.dv),
         )
@@ -100,35 +130,38 @@ class AttentionLaunch:
             [(*rows, self.dv)],
             [self.dtype],
             [*lengths, self.heads],
-            blocks=(ceil_div(self.heads * self.dv, 4 * tuning.MERGE_THREADS), self.batch * self.max_tokens),
+            blocks=(ceil_div(self.heads * self.dv, 4 * tuning.MERGE_THREADS), self.max_rows),
             threads=tuning.MERGE_THREADS,
         )
         return merged
 
     @property
+    def _places(self) -> tuple[Place, ...]:
+        return self.places or (Place(self.heads * self.dk), Place(self.dk), Place(self.dv))
+
+    @property
     def _window(self) -> int:
         return min(self.window or _NO_WINDOW, _NO_WINDOW)
 
-    @property
-    def _rows(self) -> int:
-        """For each key head, a row for each token and each head that shares it."""
-        return self.max_tokens * (self.heads // self.key_heads)
-
     @cached_property
     def _tiling(self) -> tuning.Tiling:
-        return tuning.tiling(self._rows, self.batch * self.key_heads, self.dk, self.dv, self.gpu)
+        """For each key head, there is a row for each token and each head that shares it."""
+        rows, parts = self.max_tokens * (self.heads // self.key_heads), hi_lo_parts(self.dtype, self.gpu)
+        sequences = ceil_div(self.max_rows, self.max_tokens)
+        return tuning.tiling(rows, sequences * self.key_heads, self.dk, self.dv, parts, self.gpu)
 
     @cached_property
     def _tiles(self) -> int:
-        return self.batch * self.key_heads * ceil_div(self._rows, self._tiling.rows)
+        """The most that any call has. Each sequence may end in part of a tile."""
+        group, rows = self.heads // self.key_heads, self._tiling.rows
+        if_all_are_longest = self.max_sequences * ceil_div(self.max_tokens * group, rows)
+        return self.key_heads * min(if_all_are_longest, self.max_rows * group // rows + self.max_sequences)
 
     @cached_property
     def _max_splits(self) -> int:
-        may_split = self.causal and self._window > tuning.SPLIT_ABOVE
-        return tuning.max_splits(self._tiles, self.gpu) if may_split else 1
-
-
-def _mask_strides(mask: mx.array | None) -> list[int]:
-    """Return the strides of the sequence, the head and the query, or 0 where the mask is broadcast."""
-    shape = (1, 1, 1, 1, *(() if mask is None else mask.shape))[-4:]
-    return [prod(shape[axis + 1 :]) if shape[axis] > 1 else 0 for axis in range(3)]
+        """Even the first query must see many keys."""
+        is_own_prefix = self.causal and self.key_slot == self.length_slot != FIXED
+        is_short = bool(self.places) and self.max_keys <= tuning.SPLIT_ABOVE
+        if self.mask_dtype or is_own_prefix or is_short or self._window <= tuning.SPLIT_ABOVE:
+            return 1
+        return tuning.max_splits(self._tiles, self.gpu)

@@ -16,34 +16,59 @@ MIN_SPLIT = 256
 MAX_SPLITS = 16
 """The kernel that joins the parts holds them all in registers."""
 MERGE_THREADS = 128
-_BARRIER_BYTES = 1024
+_SPARE_BYTES = 1024  # For barriers, or for the scales of keys and values.
+WGMMA_VALUE_MULTIPLE = 64
+"""On Hopper, the values' columns are padded to a multiple of this."""
+MIN_CUDNN_FLOPS = 2e11
+"""Unmasked attention goes to cuDNN from this much work in one call, where its speed repays planning the shape."""
 
 
 @dataclass(frozen=True)
 class Tiling:
-    """A block scores ``rows`` queries against ``keys`` keys at a step, and holds ``stages`` steps' keys and values."""
+    """A block scores ``rows`` queries against ``keys`` keys at a step, and holds ``stages`` steps' keys and values.
+
+    Unless ``parts`` is 0, each operand is split into that many float16 values.
+    """
 
     rows: int
     keys: int
     stages: int
     wgmma: bool
+    parts: int = 0
+
+    @property
+    def is_persistent(self) -> bool:
+        return self.wgmma and not self.parts
 
     @property
     def threads(self) -> int:
-        return 2 * self.rows + 128 * self.wgmma
+        return 2 * self.rows + 128 * self.is_persistent
+
+    def padded(self, dv: int) -> int:
+        """Return the columns of values that are multiplied. Past 96, they go 64 at a time."""
+        return _rounded_up(dv, 64 if dv > 96 else WGMMA_VALUE_MULTIPLE if self.wgmma else 16)
 
     def shared_bytes(self, dk: int, dv: int) -> int:
-        padded = ceil_div(dk, 64) * 64
-        queries, stages = 2 * self.rows * padded, 2 * self.stages * self.keys * (padded + dv)
-        return queries + stages + _BARRIER_BYTES if self.wgmma else max(queries, stages)
+        dk, dv = _rounded_up(dk, 64), _rounded_up(dv, 64)
+        queries, stages = 2 * self.rows * dk, 2 * self.stages * self.keys * (dk + dv)
+        if self.parts:
+            return self.parts * stages + _SPARE_BYTES
+        return queries + stages + _SPARE_BYTES if self.wgmma else max(queries, stages)
 
 
-def tiling(rows: int, sequences: int, dk: int, dv: int, gpu: Gpu) -> Tiling:
+def _rounded_up(size: int, multiple: int) -> int:
+    return ceil_div(size, multiple) * multiple
+
+
+def tiling(rows: int, sequences: int, dk: int, dv: int, parts: int, gpu: Gpu) -> Tiling:
     """A step takes as many keys as the registers hold beside the outputs."""
+    dk, dv = _rounded_up(dk, 64), _rounded_up(dv, 64)
     fills_gpu = sequences * ceil_div(rows, SHORT_ROWS) > gpu.processors
-    tile_rows = TALL_ROWS if fills_gpu else SHORT_ROWS
+    tile_rows = TALL_ROWS if fills_gpu and rows > SHORT_ROWS else SHORT_ROWS
+    if parts:
+        return Tiling(tile_rows, 64 if dk + dv <= 128 else 32 if dk + dv <= 320 else 16, 1, gpu.hopper, parts)
     if not gpu.hopper:
-        return Tiling(tile_rows, 64 if dk + dv <= 256 and max(dk, dv) <= 192 else 32, STAGES, False)
+        return Tiling(tile_rows, 64 if dk + dv <= 256 else 32, STAGES, False)
     return Tiling(tile_rows, 128 if dk <= 192 and dv <= 128 else 64, STAGES, True)
 
 

@@ -10,7 +10,7 @@ from mlx_lm.models import base
 from oracle import exact, normal
 
 import backend_cuda
-from backend_cuda.ops.attention import CausalAttention
+from backend_cuda.ops.attention import CausalAttention, RowAttention
 from backend_cuda.repairs.common import IS_EARLY
 from backend_cuda.runtime import device
 from backend_cuda.tuning.attention import SPLIT_ABOVE
@@ -35,10 +35,13 @@ def expected(q, k, v, scale, mask=None, sinks=None):
     return weights[..., :keys] @ v / weights.sum(-1, keepdims=True)
 
 
+TOLERANCES = {mx.float32: 3e-6, mx.float16: 3e-3, mx.bfloat16: 2e-2}
+
+
 def check(arrays, **options):
     got = mx.fast.scaled_dot_product_attention(*arrays, scale=0.2, **options)
     assert backend_cuda.stats()["kernels"].get("attention")
-    tolerance = 3e-3 if got.dtype == mx.float16 else 2e-2
+    tolerance = TOLERANCES[got.dtype]
     np.testing.assert_allclose(exact(got), expected(*arrays, 0.2, **options), rtol=tolerance, atol=tolerance)
 
 
@@ -84,7 +87,7 @@ def test_a_quantized_cache_attends_as_in_mlx_lm(backend, queries, mask):
 
 
 def test_what_the_kernel_lacks_stays_with_mlx(kernels):
-    for arrays in (operands(1, 9), operands(9, 9, 80, 80), operands(9, 9, dtype=mx.float32), operands(9, 4)):
+    for arrays in (operands(1, 9), operands(9, 9, 84, 84), operands(9, 4)):
         mx.fast.scaled_dot_product_attention(*arrays, scale=0.2, mask="causal")
     mx.fast.scaled_dot_product_attention(*operands(9, 9), scale=-0.2, mask="causal")
     assert not backend_cuda.stats()["kernels"]
@@ -112,10 +115,10 @@ def check_bound(op, gpu, max_tokens, tokens, position, spare_rows=9):
     integers = mx.array([tokens, 0, position])
     by_token = mx.contiguous(mx.moveaxis(q, 2, 0))  # As a prompt's row kernel stores it: the batch comes second.
     out = op.bind(max_tokens, gpu)(by_token, *buffers, integers, sinks, buffers[:1])
-    assert out.shape == (1, max_tokens, op.heads, op.dv)
-    got = exact(out[0, :tokens])
+    assert out.shape == (max_tokens, op.heads, op.dv)
+    got = exact(out[:tokens])
     wanted = expected(q, k, v, op.scale, within(op.window, tokens, keys), sinks)[0].swapaxes(0, 1)
-    tolerance = 3e-3 if op.dtype == mx.float16 else 2e-2
+    tolerance = TOLERANCES[op.dtype]
     np.testing.assert_allclose(got, wanted, rtol=tolerance, atol=tolerance)
     return got
 
@@ -142,3 +145,74 @@ def test_published_widths(gpu, heads, key_heads, width, window, sinks):
     for max_tokens, tokens, position in ((64, 61, 200), (1024, 700, 30), (32, 20, 5000)):
         first, again = (check_bound(op, device.target(), max_tokens, tokens, position) for _ in range(2))
         assert np.array_equal(first, again)
+
+
+def check_rows(op, gpu, sequences, tokens, maxima):
+    """Run on one array that has q, k and v side by side, and NaN in every row that is not in use."""
+    keys = op.keys or tokens
+    q, k, v = operands(tokens, keys, op.dk, op.dv, op.dtype, sequences, op.heads, op.key_heads)
+    parts, rows = [x.swapaxes(1, 2).flatten(0, 1).flatten(1) for x in (q, k, v)], sequences * max(tokens, keys) + 1
+    parts = [mx.pad(x, [(0, rows - len(x)), (0, 0)], constant_values=mx.nan) for x in parts]
+    fused, columns = mx.concatenate(parts, axis=1), np.cumsum([0, *(x.shape[1] for x in parts)]).tolist()
+    op = replace(op, places=tuple((columns[-1], column) for column in columns[:-1]))
+    shape = [size if has else 1 for size, has in zip((sequences, op.heads, tokens), op.mask_shape, strict=True)]
+    mask = normal((*shape, keys), op.dtype) if op.mask_dtype else None
+    mask = mask > 0 if op.mask_dtype and op.mask_dtype == mx.bool_ else mask
+    assert op.supports(gpu)
+    out = op.bind(*maxima, gpu)(fused, fused, fused, mx.array([sequences * tokens, tokens]), mask=mask)
+    wanted = expected(q, k, v, op.scale, "causal" if op.causal else mask).swapaxes(1, 2).reshape(-1, op.heads, op.dv)
+    tolerance = TOLERANCES[op.dtype]
+    np.testing.assert_allclose(exact(out[: len(wanted)]), wanted, rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        RowAttention(mx.float16, 2, 1, 72, 72, 0.2, False, 1, mx.bool_),
+        RowAttention(mx.float32, 2, 2, 32, 32, 0.2, False, 1, mx.float32),
+    ],
+    ids=["72", "32"],
+)
+def test_rows_of_several_sequences(kernels, op):
+    check_rows(op, device.target(), 3, 70, (256, 128, 4))
+    check_rows(op, device.target(), 5, 1, (256, 128, 8))
+
+
+def test_rows_attend_to_a_fixed_number_of_others(main_kernels):
+    op = RowAttention(mx.float16, 1, 1, 40, 32, 0.2, False, 1, keys=SPLIT_ABOVE + 6)
+    check_rows(op, replace(device.target(), processors=4), 2, 3, (8, 4, 2))
+    assert backend_cuda.stats()["kernels"] == {"attention": 1, "merge_splits": 1}
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+@pytest.mark.parametrize("width", [32, 64, 72, 80, 96, 128, 256])
+def test_rows_at_published_widths(gpu, dtype, width):
+    op = RowAttention(dtype, 12, 6 if width == 128 else 12, width, width, width**-0.5, width == 96, 1)
+    op = replace(op, mask_dtype={32: dtype, 80: mx.bool_}.get(width), mask_shape=(True, False, width == 80))
+    check_rows(op, device.target(), 7, 130, (1024, 256, 8))
+    check_rows(op, device.target(), 1, 77, (128, 128, 1))
+
+
+def test_float32_keeps_its_precision_at_any_magnitude(kernels):
+    """Each key and value has its own scale, so a huge one that is not seen costs the others nothing."""
+    q, k, v = operands(20, 90, 72, 128, mx.float32)
+    sinks, last = normal((4,), mx.float32), (mx.arange(90) == 89)[:, None]
+    check([q, k, v], mask="causal", sinks=sinks)
+    arrays = q * 1e-12, mx.where(last, 1e30, k * 1e12), mx.where(last, 1e30, v * 1e-9)
+    got = mx.fast.scaled_dot_product_attention(*arrays, scale=0.2, mask="causal", sinks=sinks)
+    wanted = expected(*arrays, 0.2, "causal", sinks)
+    np.testing.assert_allclose(exact(got)[:, :, :-1] * 1e9, wanted[:, :, :-1] * 1e9, atol=3e-6)
+
+
+def test_bfloat16_has_its_whole_range(kernels):
+    q, k, v = operands(70, 70, dtype=mx.bfloat16)
+    check([q * 2.0**30, k * 2.0**-30, v])
+
+
+def test_float32_over_a_long_cache(gpu):
+    """Edge0-8B's heads. The values have one sign, so that truncated sums would show."""
+    op = CausalAttention(mx.float32, 16, 16, 192, 128, 192**-0.5, None, False, 2)
+    for max_tokens, tokens, position in ((1024, 700, 30), (32, 20, 5000)):
+        check_bound(op, device.target(), max_tokens, tokens, position)
+    q, k, v = operands(128, 32768, 192, 128, mx.float32, heads=1, key_heads=1)
+    check([q / 8, k, v + 4], mask=mx.arange(32768) > 0)

@@ -4,14 +4,14 @@
 #include "attention/lengths.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    KERNEL(const float* partials, const int* integers, H* out, int position_slot, int max_queries, int capacity, int window,
-           int max_splits, int heads) {
-  const Lengths lengths(integers, position_slot, max_queries, capacity, window, max_splits);
+    KERNEL(const float* partials, const int* integers, H* out, int query_slot, int key_slot, int max_queries, int capacity,
+           int max_sequences, int window, int max_splits, int heads) {
+  const Lengths lengths(integers, query_slot, key_slot, max_queries, capacity, max_sequences, window, max_splits);
   follow_earlier_kernels();
   const int first = 4 * (blockIdx.x * THREADS + threadIdx.x);
   const int head = first / DV;
   const int column = first % DV;
-  if (head >= heads || blockIdx.y % max_queries >= lengths.queries) return;
+  if (head >= heads || blockIdx.y >= lengths.sequences * lengths.queries) return;
 
   const u64 row = blockIdx.y * heads + head;
   const u64 all_rows = gridDim.y * heads;

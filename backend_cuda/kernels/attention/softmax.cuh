@@ -7,7 +7,7 @@ constexpr float LOWEST = -3.4028235e38f, LOG2_E = 1.442695041f;
 
 using Scores = float[KEYS / 8][4];
 using Weights = u32[KEYS / 16][4];
-using Outputs = float[DV / 8][4];
+using Outputs = float[PADDED_DV / 8][4];
 
 // Four lanes exchange words, so that word j of lane i becomes word i of lane j.
 DEVICE void transpose_in_quad(Words4& words) {
@@ -67,42 +67,49 @@ struct Softmax {
     UNROLL for (int i = 0; i < DV / 2; ++i) outputs[i / 4][i % 4] *= rescales[i % 4 / 2];
   }
 
-  static DEVICE void round(Weights& weights, const Scores& scores) {
+  template <class T = H> static DEVICE void round(Weights& weights, const Scores& scores) {
     UNROLL for (int j = 0; j < KEYS / 8; ++j) {
-      UNROLL for (int r = 0; r < 2; ++r) weights[j / 2][j % 2 * 2 + r] = round_pair<H>(scores[j][2 * r], scores[j][2 * r + 1]);
+      UNROLL for (int r = 0; r < 2; ++r) weights[j / 2][j % 2 * 2 + r] = round_pair<T>(scores[j][2 * r], scores[j][2 * r + 1]);
     }
   }
 
-  DEVICE void store(const Outputs& outputs) const {
+  template <class T = H> DEVICE void store(const Outputs& outputs) const {
     const Problem& p = work.p;
     UNROLL for (int r = 0; r < 2; ++r) {
       const float total = warp_reduce<4>(totals[r], Sum{});
       const float inverse = total == 0 ? 0 : __fdividef(1, total);  // A row may see none of a split's keys.
-      const auto output = [&](int j, int i) { return outputs[j][2 * r + i] * inverse; };
-      const bool exists = row(r) < work.rows;
-      const u64 index = work.query_index(row(r));
-      if (!p.writes_partials) {
-        Words4* to = reinterpret_cast<Words4*>(static_cast<H*>(p.out) + index * DV) + threadIdx.x % 4;
-        UNROLL for (int j = 0; j < DV / 8; j += 4) {
-          Words4 words;
-          UNROLL for (int i = 0; i < 4; ++i) words.at[i] = round_pair<H>(output(j + i, 0), output(j + i, 1));
-          transpose_in_quad(words);
-          if (exists) to[j] = words;
-        }
-      } else if (exists) {
-        const u64 all_rows = p.batch * p.max_queries * KEY_HEADS * GROUP;
-        float* to = static_cast<float*>(p.out) + (work.split * all_rows + index) * PARTIAL_PITCH;
+      const auto output = [&](int j, int i) { return outputs[math::min(j, DV / 8 - 1)][2 * r + i] * inverse; };
+      const auto store_floats = [&](float* to) {
         UNROLL for (int j = 0; j < DV / 8; ++j) {
           *reinterpret_cast<Vector<float, 2>*>(to + 8 * j + column()) = {output(j, 0), output(j, 1)};
         }
-        if (column() == 0) to[DV] = maxima[r] + log2f(total);
+      };
+      const bool exists = row(r) < work.rows;
+      const u64 index = work.output_index(row(r));
+      if (p.writes_partials) {
+        float* to = static_cast<float*>(p.out) + (u64(work.split) * p.max_rows * HEADS + index) * PARTIAL_PITCH;
+        if (exists) store_floats(to);
+        if (exists && column() == 0) to[DV] = maxima[r] + log2f(total);
+      } else if constexpr (same<T, float>) {
+        if (exists) store_floats(static_cast<float*>(p.out) + index * DV);
+      } else {
+        const int unit = threadIdx.x % 4;
+        Words4* to = reinterpret_cast<Words4*>(static_cast<T*>(p.out) + index * DV) + unit;
+        UNROLL for (int j = 0; j < DV / 8; j += 4) {
+          Words4 words;
+          UNROLL for (int i = 0; i < 4; ++i) words.at[i] = round_pair<T>(output(j + i, 0), output(j + i, 1));
+          transpose_in_quad(words);
+          if (exists && (j + 4 <= DV / 8 || j + unit < DV / 8)) to[j] = words;
+        }
       }
     }
   }
 
- private:
+  // This lane's rows in the block's tile, and the first of its two columns in each eight.
   static DEVICE int row(int r) { return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + 8 * r; }
   static DEVICE int column() { return threadIdx.x % 4 * 2; }
+
+ private:
   static DEVICE float weight(float score) { return fast_exp2(score * (LOG2_E / UNIT)); }
 
   // `first` is the key of this lane's first score.
@@ -112,7 +119,7 @@ struct Softmax {
       const int token = math::min(work.token(row(r)), work.last_token);
       const int begin = p.first_key(token) - first;
       const int end = p.end_key(token) - first;
-      const MASK* mask = p.mask + (work.sequence * p.mask_batch + work.head(row(r)) * p.mask_head + token * p.mask_query + first);
+      const MASK* mask = work.mask(row(r), token) + first;
       UNROLL for (int i = 0; i < KEYS / 4; ++i) {
         const int key = i / 2 * 8 + i % 2;
         const bool seen = key < end && (!WINDOWED || key >= begin);

@@ -16,15 +16,15 @@ DEVICE void attend(const Problem& p) {
   Shared& shared = *reinterpret_cast<Shared*>(shared_bytes());
   const Work work(p, blockIdx.x);
   const auto request = [&](int step) {
-    work.request<THREADS>(shared.stages[step & 1].keys, p.k, step);
-    work.request<THREADS>(shared.stages[step & 1].values, p.v, step);
+    work.request_keys<THREADS>(shared.stages[step & 1].keys, step);
+    work.request_values<THREADS>(shared.stages[step & 1].values, step);
   };
 
-  u32 queries[DK / 16][4];
+  u32 queries[PADDED_DK / 16][4];
   work.request_queries<THREADS>(shared.queries);
   cp_async_wait_all();
   __syncthreads();
-  UNROLL for (int k = 0; k < DK / 16; ++k) shared.queries.load_fragment(queries[k], threadIdx.x / 32 * 16, k);
+  UNROLL for (int k = 0; k < PADDED_DK / 16; ++k) shared.queries.load_fragment(queries[k], threadIdx.x / 32 * 16, k);
   __syncthreads();
   request(0);
 

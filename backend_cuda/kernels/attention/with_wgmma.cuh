@@ -74,11 +74,11 @@ DEVICE int piece(int round) { return round * gridDim.x + (round & 1 ? gridDim.x 
 
 DEVICE void produce(const Work& work, Pipeline& pipeline) {
   _Pragma("unroll 1") for (int step = 0; step <= work.steps; ++step) {
-    if (step < work.steps) pipeline.keys.fill([&](Keys& to) { work.request<WARPGROUP>(to, work.p.k, step); });
+    if (step < work.steps) pipeline.keys.fill([&](Keys& to) { work.request_keys<WARPGROUP>(to, step); });
     if (step == 0) {
       pipeline.queries.fill([&](Queries& to) { work.request_queries<WARPGROUP>(to); });
     } else {
-      pipeline.values.fill([&](Values& to) { work.request<WARPGROUP>(to, work.p.v, step - 1); });
+      pipeline.values.fill([&](Values& to) { work.request_values<WARPGROUP>(to, step - 1); });
     }
   }
 }
@@ -115,14 +115,14 @@ DEVICE void consume(const Work& work, Pipeline& pipeline, int consumer) {
   };
   const auto start_outputs = [&] {
     Values& values = pipeline.values.wait();
-    wgmma_pin<DV / 8>(outputs);
+    wgmma_pin<PADDED_DV / 8>(outputs);
     wgmma_fence();
     UNROLL for (int k = 0; k < KEYS / 16; ++k) values.multiply<true>(outputs, weights[k], 16 * k, true);
     wgmma_commit();
   };
   const auto finish_outputs = [&] {
     wgmma_wait<0>();
-    wgmma_pin<DV / 8>(outputs);
+    wgmma_pin<PADDED_DV / 8>(outputs);
     pipeline.values.release();
   };
 

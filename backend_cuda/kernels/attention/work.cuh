@@ -5,20 +5,23 @@
 #include "attention/lengths.cuh"
 #include "shared_matrix.cuh"
 
-using Queries = SharedMatrix<H, ROWS, DK>;
-using Keys = SharedMatrix<H, KEYS, DK>;
-using Values = SharedMatrix<H, KEYS, DV>;
+constexpr int HEADS = KEY_HEADS * GROUP, PADDED_DK = ceil_div(DK, 16) * 16;
+enum MaskAxis { MASK_SEQUENCES = 1, MASK_HEADS = 2, MASK_QUERIES = 4 };
+
+using Queries = SharedMatrix<H, ROWS, PADDED_DK, DK>;
+using Keys = SharedMatrix<H, KEYS, PADDED_DK, DK>;
+using Values = SharedMatrix<H, KEYS, PADDED_DV, DV>;
 
 struct Problem : Lengths {
   const H *q, *k, *v, *sinks;
   const MASK* mask;
   void* out;
   bool writes_partials;
-  int batch, max_queries, capacity, mask_batch, mask_head, mask_query;
+  int max_rows, capacity, mask_axes;
   float scale;
 
   DEVICE int tiles() const { return ceil_div(queries * GROUP, ROWS); }
-  DEVICE int pieces() const { return tiles() * kv_splits * batch * KEY_HEADS; }
+  DEVICE int pieces() const { return tiles() * kv_splits * sequences * KEY_HEADS; }
 
   // The keys that a token sees.
   DEVICE int first_key(int token) const { return WINDOWED ? math::max(keys - queries + token + 1 - window, 0) : 0; }
@@ -37,13 +40,14 @@ struct Work {
   const Problem& p;
   int sequence, key_head, split, first_row, rows, first_token, last_token, first_key, steps;
 
-  // The last rows see the most keys, so they come first.
+  // If CAUSAL, the last rows see the most keys, so they come first. Otherwise tiles that share keys run together.
   DEVICE Work(const Problem& p, u32 index) : p(p) {
+    const int tile = CAUSAL ? 0 : take_remainder(index, p.tiles());
     key_head = index % KEY_HEADS;
     index /= KEY_HEADS;
-    sequence = take_remainder(index, p.batch);
+    sequence = take_remainder(index, p.sequences);
     split = take_remainder(index, p.kv_splits);
-    first_row = (p.tiles() - 1 - index) * ROWS;
+    first_row = (CAUSAL ? p.tiles() - 1 - index : tile) * ROWS;
     rows = math::min(p.queries * GROUP - first_row, ROWS);
     first_token = token(0);
     last_token = token(rows - 1);
@@ -61,19 +65,42 @@ struct Work {
   DEVICE int head(u32 row) const { return key_head * GROUP + (first_row + row) % GROUP; }
   DEVICE int key(int step) const { return first_key + step * KEYS; }
 
-  // A row's index in q and in the output.
-  DEVICE u64 query_index(int row) const { return u32((sequence * p.max_queries + token(row)) * KEY_HEADS * GROUP + head(row)); }
+  DEVICE u32 flat_token(int row) const { return sequence * p.queries + token(row); }
+  DEVICE u64 output_index(int row) const { return flat_token(row) * HEADS + head(row); }
 
-  template <int THREADS> DEVICE void request_queries(Queries& to) const {
-    const auto address = [&](int row, int down, int column) {
-      return static_cast<const H*>(row_address(p.q + column, query_index(row + down), DK * sizeof(H)));
-    };
-    to.gather<THREADS>(address, is_aligned(p.q, 16), rows);
+  DEVICE const H* query(int row, int column) const {
+    constexpr int UNIT = Q_PITCH % DK ? 8 : DK;
+    const u32 units = flat_token(row) * (Q_PITCH / UNIT) + head(row) * (DK / UNIT);
+    return static_cast<const H*>(row_address(p.q + column, units, UNIT * sizeof(H)));
   }
 
-  // Keys or values. Those past the last that a row sees may hold NaN, so they become zero.
-  template <int THREADS, int WIDTH> DEVICE void request(SharedMatrix<H, KEYS, WIDTH>& to, const H* buffer, int step) const {
-    const u64 first = u64(sequence * KEY_HEADS + key_head) * p.capacity + key(step);
-    to.template request<THREADS>(buffer + first * WIDTH, WIDTH, p.end_key(last_token) - key(step));
+  // A row's mask, from the first key on.
+  DEVICE const MASK* mask(int row, int token) const {
+    int line = p.mask_axes & MASK_SEQUENCES ? sequence : 0;
+    if (!KEY_MASK && p.mask_axes & MASK_HEADS) line = line * HEADS + head(row);
+    if (!KEY_MASK && p.mask_axes & MASK_QUERIES) line = line * p.queries + token;
+    return p.mask + i64(line) * p.keys;
+  }
+
+  // A step's keys and values. Those past the last that a row sees may hold NaN, so they are to become zero.
+  DEVICE const H* keys(int step) const { return p.k + offset(step, DK, K_PITCH); }
+  DEVICE const H* values(int step) const { return p.v + offset(step, DV, V_PITCH); }
+  DEVICE int valid_keys(int step) const { return p.end_key(last_token) - key(step); }
+
+  template <int THREADS, class Matrix> DEVICE void request_queries(Matrix& to) const {
+    const auto address = [&](int row, int down, int column) { return query(row + down, column); };
+    to.template gather<THREADS>(address, is_aligned(p.q, 16), rows);
+  }
+  template <int THREADS, class Matrix> DEVICE void request_keys(Matrix& to, int step) const {
+    to.template request<THREADS>(keys(step), K_PITCH, valid_keys(step));
+  }
+  template <int THREADS, class Matrix> DEVICE void request_values(Matrix& to, int step) const {
+    to.template request<THREADS>(values(step), V_PITCH, valid_keys(step));
+  }
+
+ private:
+  DEVICE u64 offset(int step, int width, int pitch) const {
+    if (BY_TOKEN) return u64(sequence * p.keys + key(step)) * pitch + key_head * width;
+    return (u64(sequence * KEY_HEADS + key_head) * p.capacity + key(step)) * pitch;
   }
 };
