@@ -59,9 +59,9 @@ class CausalAttention(_Heads):
     position_slot: int
 
     def bind(self, max_tokens: int, gpu: Gpu) -> AttentionLaunch:
-        fields = vars(self) | {"length_slot": 0, "max_rows": max_tokens, "max_tokens": max_tokens}
+        fields = dict(vars(self))
         fields["key_slot"] = fields.pop("position_slot")
-        return AttentionLaunch(**fields, gpu=gpu)
+        return AttentionLaunch(**fields, length_slot=0, max_rows=max_tokens, max_tokens=max_tokens, gpu=gpu)
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,8 @@ class RowAttention(_Heads):
         return super().supports(gpu) and is_aligned and not (self.causal and self.keys)
 
     def bind(self, max_rows: int, max_tokens: int, max_sequences: int, gpu: Gpu) -> AttentionLaunch:
-        fields = vars(self) | {"max_rows": max_rows, "max_tokens": max_tokens, "max_sequences": max_sequences}
+        fields = dict(vars(self))
+        fields |= {"max_rows": max_rows, "max_tokens": max_tokens, "max_sequences": max_sequences}
         fields["places"] = tuple(Place(*each) for each in self.places or self.plain_places)
         keys = fields.pop("keys")
         key_slot = FIXED if keys else self.length_slot
@@ -104,7 +105,7 @@ def attention(q: mx.array, k: mx.array, v: mx.array, **options: Any) -> mx.array
     if q.shape[2] < 2 or options.get("stream") is not None or not (gpu := device.target()) or transforming():
         return out
     (batch, heads, queries, dk), (_, key_heads, keys, dv) = q.shape, v.shape
-    shape = _Heads(q.dtype, heads, key_heads, dk, dv, float(options["scale"]))
+    shape = _Heads(out.dtype, heads, key_heads, dk, dv, float(options["scale"]))
     mask, sinks, window = options.get("mask"), options.get("sinks"), options.get("window_size", -1)
     causal = isinstance(mask, str) and mask == "causal"
     if isinstance(mask, str):
@@ -113,10 +114,10 @@ def attention(q: mx.array, k: mx.array, v: mx.array, **options: Any) -> mx.array
         return out
     if window != -1 and not (causal and window > 0):
         return out
-    same_types = q.dtype == k.dtype == v.dtype == out.dtype
-    if not (same_types and shape.supports(gpu) and _shapes_fit(q, k, v, causal, mask)):
+    if not (shape.supports(gpu) and _shapes_fit(q, k, v, causal, mask)):
         return out
 
+    q, k, v = (each.astype(out.dtype) for each in (q, k, v))
     if mask is not None and mask.dtype != mx.bool_:
         mask = mask.astype(q.dtype)
     by_token = not causal and queries == keys  # Then they come from this call's projections, not from a cache.

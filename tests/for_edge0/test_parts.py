@@ -8,7 +8,6 @@ from types import SimpleNamespace
 import mlx.core as mx
 import numpy as np
 import pytest
-from edge0_cuda_shims.for_edge0 import blocked_attention
 from edge0_cuda_shims.for_edge0.layer import layer_class
 from edge0_cuda_shims.for_edge0.penalty import Penalty
 
@@ -76,27 +75,6 @@ def test_top_k_breaks_ties_as_a_stable_sort(backend):
         x = mx.array(scores).astype(dtype)
         np.testing.assert_array_equal(np.sort(np.array(mx.argpartition(x, -4)[:, -4:])), np.sort(order[:, -4:]))
         np.testing.assert_array_equal(np.sort(np.array(mx.argpartition(x, 7)[:, :8])), np.sort(order[:, :8]))
-
-
-@pytest.mark.parametrize(("length", "earlier"), [(70, 0), (70, 45), (5, 3)])
-def test_blocked_attention_is_causal_attention(backend, monkeypatch, length, earlier):
-    monkeypatch.setattr(blocked_attention, "MAX_SCORES", 1)
-    random, total = np.random.default_rng(0), length + earlier
-    q, k, v = (random.normal(size=shape) for shape in [(1, 4, length, 48), (1, 2, total, 48), (1, 2, total, 32)])
-    weights = np.exp(q @ k.repeat(2, 1).swapaxes(2, 3) / 7) * np.tri(length, total, earlier)
-    out = blocked_attention.causal_attention(*(mx.array(each.astype(np.float32)) for each in (q, k, v)), 1 / 7)
-    np.testing.assert_allclose(np.array(out), weights / weights.sum(-1, keepdims=True) @ v.repeat(2, 1), atol=1e-4)
-
-
-def test_blocked_attention_holds_only_a_few_blocks(cpu, monkeypatch):
-    monkeypatch.setattr(blocked_attention, "MAX_SCORES", 1 << 17)
-    q, kv = mx.ones((1, 2, 1024, 4)), mx.ones((1, 2, 4096, 4))
-    mx.eval(q, kv)
-    mx.synchronize()
-    mx.reset_peak_memory()
-    before = mx.get_active_memory()
-    mx.eval(blocked_attention.causal_attention(q, kv, kv, 1))
-    assert mx.get_peak_memory() - before < 2 * 1024 * 4096 * 4 / 2
 
 
 def test_penalty_follows_any_change_of_history(backend):

@@ -20,8 +20,9 @@ template <class Store> DEVICE void split_pair(float first, float second, Store s
   if constexpr (PARTS > 1) store(1, round_pair<f16>(first - f16_to_float(high), second - f16_to_float(high >> 16)));
 }
 
-template <int LANES> DEVICE Splitter splitter_of(float largest) {
-  return Splitter(warp_reduce<LANES>(largest, [](float a, float b) { return fmaxf(a, b); }));
+// The scale of a row that LANES lanes share.
+template <int LANES> DEVICE float row_scale(float largest) {
+  return Splitter(warp_reduce<LANES>(largest, [](float a, float b) { return fmaxf(a, b); })).scale();
 }
 
 // A warp's 16 rows, as the left side of a product.
@@ -33,10 +34,10 @@ template <int WIDTH> struct SplitFragments {
     UNROLL for (int r = 0; r < 2; ++r) {
       float largest = 0;
       UNROLL for (int i = 0; i < WIDTH / 4; ++i) largest = fmaxf(largest, fabsf(values[i / 2][2 * r + i % 2]));
-      const Splitter splitter = splitter_of<4>(largest);
-      scales[r] = splitter.scale();
+      scales[r] = row_scale<4>(largest);
+      const float inverse = inverse_of_power(scales[r]);
       UNROLL for (int j = 0; j < WIDTH / 8; ++j) {
-        split_pair(values[j][2 * r] * splitter.inverse(), values[j][2 * r + 1] * splitter.inverse(),
+        split_pair(values[j][2 * r] * inverse, values[j][2 * r + 1] * inverse,
                    [&](int part, u32 pair) { parts[part][j / 2][j % 2 * 2 + r] = pair; });
       }
     }
@@ -77,13 +78,13 @@ template <int WIDTH, int PITCH> struct Loaded {
       if (KEYS % ROWS_AT_ONCE && row(down) >= KEYS) break;
       float largest = 0;
       UNROLL for (int i = 0; i < 8 * ACROSS; ++i) largest = fmaxf(largest, finite_magnitude(units[down][i / 8].at[i % 8]));
-      const Splitter splitter = splitter_of<8>(largest);
-      if (unit(0) == 0) scales[row(down)] = splitter.scale();
+      const float scale = row_scale<8>(largest), inverse = inverse_of_power(scale);
+      if (unit(0) == 0) scales[row(down)] = scale;
       UNROLL for (int across = 0; across < ACROSS; ++across) {
         Words4 words[PARTS];
         const H* values = units[down][across].at;
         UNROLL for (int i = 0; i < 4; ++i) {
-          split_pair(values[2 * i] * splitter.inverse(), values[2 * i + 1] * splitter.inverse(),
+          split_pair(values[2 * i] * inverse, values[2 * i + 1] * inverse,
                      [&](int part, u32 pair) { words[part].at[i] = pair; });
         }
         const int matrix = COUNT > 1 ? across : 0;

@@ -118,18 +118,6 @@ def _cap_mlx_cache(original: Function) -> Any:
     return staticmethod(cap_mlx_cache)
 
 
-def _attention(original: Function) -> Function:
-    from edge0_cuda_shims.for_edge0.blocked_attention import causal_attention
-
-    @wraps(original)
-    def attention(queries: Any, keys: Any, values: Any, cache: Any, scale: float, mask: Any, sinks: Any = None) -> Any:
-        if isinstance(mask, str) and mask == "causal" and sinks is None and not hasattr(cache, "bits"):
-            return causal_attention(queries, keys, values, scale)
-        return original(queries, keys, values, cache, scale, mask, sinks)
-
-    return attention
-
-
 def _sample(original: Function) -> Function:
     """Edge0 sorts and uploads the whole history for every token. The rest of its sampler stays."""
     from edge0_cuda_shims.for_edge0.penalty import Penalty
@@ -183,8 +171,6 @@ PATCHES = [
     CheckedPatch("edge0.engine.base", "Edge0Engine._cap_mlx_cache", _cap_mlx_cache, parameters=""),
     CheckedPatch("edge0.engine.base", "Edge0Engine.close", _close, parameters="self"),
     CheckedPatch("edge0.engine.base", "sample", _sample, parameters=_SAMPLE),
-    CheckedPatch("edge0.backends.mlx._impl.bailing_hybrid", "scaled_dot_product_attention", _attention),
-    CheckedPatch("edge0.backends.mlx._impl.qwen3_next", "scaled_dot_product_attention", _attention),
     CheckedPatch("edge0.backends.mlx._impl.bailing_hybrid", "BailingModel.__call__", _layers),
     CheckedPatch("edge0.backends.mlx._impl.qwen3_5", "Qwen3_5TextModel.__call__", _layers),
     CheckedPatch("edge0.server.chat", "QueueServer.chat", _chat, parameters="self, req, on_token"),
