@@ -9,7 +9,7 @@ import mlx.core as mx
 from backend_cuda.compiler.frontend import token_axis
 from backend_cuda.compiler.ir.graph import Op, Unsupported
 from backend_cuda.compiler.ir.verify import verify
-from backend_cuda.compiler.passes import layout
+from backend_cuda.compiler.passes import attention, layout
 from backend_cuda.compiler.passes.rewrite import Rule, rewrite
 from backend_cuda.compiler.prompt import batches
 from backend_cuda.compiler.prompt.planner import Plan
@@ -21,7 +21,8 @@ from backend_cuda.kv.prompts import PromptSession
 from backend_cuda.kv.trace_prompt import trace_prompt
 from backend_cuda.runtime.probe import Gpu
 
-_RULES = [Rule(Op.SLICE, layout.end_of_sort_to_top_k)]
+_RULES = [*attention.RULES, Rule(Op.CAST, layout.cast_before_broadcast)]
+_KERNEL_RULES = [*_RULES, Rule(Op.SLICE, layout.end_of_sort_to_top_k)]
 
 
 class PromptProgram:
@@ -39,7 +40,7 @@ class PromptProgram:
             traced = trace_prompt(function, session, arguments)
         first_argument = len(session.states)
         check_constants(traced.outputs, validity.sizes)  # The rules fold some into attributes.
-        traced = traced.rewritten(partial(rewrite, rules=_RULES)) if gpu else traced
+        traced = traced.rewritten(partial(rewrite, rules=_KERNEL_RULES if gpu else _RULES))
         results = function.without_arguments(traced.results, range(first_argument, first_argument + len(arguments)))
         wholes: batches.Wholes = {}
         if validity.is_batch:

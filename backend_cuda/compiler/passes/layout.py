@@ -60,3 +60,9 @@ def slice_through_concatenate(b: Builder, node: Node) -> Node | None:
             return b.slice(part, resized(starts, axis, start), steps, node.shape)
         start -= part.shape[axis]
     return None
+
+
+def cast_before_broadcast(b: Builder, node: Node) -> Node | None:
+    """Attention then sees how small a mask is."""
+    [x] = node.inputs
+    return b.broadcast(b.cast(x.inputs[0], node.dtype), node.shape) if x.op == Op.BROADCAST else None

@@ -28,7 +28,7 @@ class Eager(ABC):
 
 @dataclass
 class Evaluate(Eager):
-    """One node. It takes the node's :func:`operands`, and returns all its results."""
+    """One node. It takes the node's inputs, where a mask need not be broadcast, and returns all its results."""
 
     node: Node
 
@@ -122,14 +122,6 @@ class WriteOnHost(Eager):
         buffer, rows, position = arrays
         reference.write_rows(buffer, rows, position.item())
         return [position]
-
-
-def operands(node: Node) -> list[Node]:
-    """Attention broadcasts a mask by itself, where a launch would copy it for each head."""
-    inputs = list(node.inputs)
-    if node.op == Op.ATTENTION and node.attrs["masked"] and inputs[4].op == Op.BROADCAST:
-        inputs[4] = inputs[4].inputs[0]
-    return inputs
 
 
 def evaluate(node: Node, inputs: Sequence[mx.array], lengths: Lengths) -> mx.array:

@@ -1,7 +1,8 @@
 """Rules that find what a prompt's kernels can take. Each looks at the graph's structure alone."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import replace
 from math import prod
 from typing import NamedTuple
 
@@ -11,7 +12,8 @@ from backend_cuda.compiler.frontend import token_axis
 from backend_cuda.compiler.ir.analysis import ancestors
 from backend_cuda.compiler.ir.graph import Node, Op, walk
 from backend_cuda.compiler.prompt import sizes
-from backend_cuda.ops.attention import CausalAttention
+from backend_cuda.ops.attention import CausalAttention, RowAttention
+from backend_cuda.ops.attention_launch import KEY_MASK
 from backend_cuda.ops.formats import FLOATS
 from backend_cuda.ops.gated_delta import DeltaScan
 from backend_cuda.runtime.probe import Gpu
@@ -90,6 +92,31 @@ def find_attention(node: Node, gpu: Gpu) -> CausalAttention | None:
     position_slot = k.inputs[1].attrs["slot"]
     attention = CausalAttention(node.dtype, *widths, node.attrs["scale"], window, node.attrs["sinks"], position_slot)
     return attention if attention.supports(gpu) else None
+
+
+def find_row_attention(node: Node, tokens_slot: int, batched: Container[Node], gpu: Gpu) -> RowAttention | None:
+    """Attention among the call's own tokens."""
+    q, k, v, _, *rest = attention_operands(node)
+    if any(each.shape[::2] != (1, token_axis.TOKENS) for each in (q, k, v)):
+        return None
+    widths = q.shape[1], k.shape[1], k.shape[3], v.shape[3]
+    attrs = node.attrs
+    attention = RowAttention(node.dtype, *widths, attrs["scale"], attrs["causal"], tokens_slot, sinks=attrs["sinks"])
+    if attrs["masked"]:
+        *_, heads, queries, keys = 1, 1, 1, *rest[0].shape
+        if keys != token_axis.TOKENS:
+            return None
+        axes = (rest[0] in batched, heads > 1, queries > 1) if heads * queries > 1 else KEY_MASK
+        attention = replace(attention, mask_dtype=rest[0].dtype, mask_shape=axes)
+    return attention if attention.supports(gpu) else None
+
+
+def attention_operands(node: Node) -> list[Node]:
+    """Attention broadcasts a mask by itself, where a launch would copy it for each head."""
+    inputs = list(node.inputs)
+    if node.attrs["masked"] and inputs[4].op == Op.BROADCAST:
+        inputs[4] = inputs[4].inputs[0]
+    return inputs
 
 
 def find_delta_scan(node: Node, gpu: Gpu) -> DeltaScan | None:

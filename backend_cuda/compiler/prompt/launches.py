@@ -10,7 +10,7 @@ import mlx.core as mx
 from backend_cuda.compiler.prompt.eager import Eager
 from backend_cuda.compiler.prompt.row_kernel import RowKernel
 from backend_cuda.compiler.prompt.tiled import TiledLaunch
-from backend_cuda.ops.attention import CausalAttention
+from backend_cuda.ops.attention import CausalAttention, RowAttention
 from backend_cuda.ops.gated_delta import DeltaScan
 from backend_cuda.ops.gemm import BoundGemm, Gemm
 from backend_cuda.ops.product import HiLoSplit
@@ -37,7 +37,8 @@ class RoutingLaunch:
     product: Gemm | TiledLaunch
 
 
-KernelOp = RowKernel | GemmLaunch | TiledLaunch | HiLoSplit | RoutingLaunch | ThinProducts | CausalAttention | DeltaScan
+_ProductOp = GemmLaunch | TiledLaunch | HiLoSplit | RoutingLaunch | ThinProducts
+KernelOp = RowKernel | _ProductOp | CausalAttention | RowAttention | DeltaScan
 
 
 class Launch(NamedTuple):
@@ -89,6 +90,9 @@ def bind(op: KernelOp, limits: Limits, gpu: Gpu) -> Bound:
     if isinstance(op, CausalAttention):
         attention = op.bind(max_tokens, gpu)
         return Bound(attention.kernels, partial(_attend, attention, op.sinks))
+    if isinstance(op, RowAttention):
+        attention = op.bind(max_tokens, limits.tokens, limits.sequences, gpu)
+        return Bound(attention.kernels, partial(_attend_rows, attention, op.sinks))
     scan = op.bind(max_tokens, gpu)
     return Bound(scan.kernels, partial(_scan, scan))
 
@@ -108,3 +112,9 @@ def _attend(attention: Callable[..., mx.array], has_sinks: bool, arrays: list[mx
     integers, q, k, v, *after = arrays
     sinks = after.pop(0) if has_sinks else None
     return [attention(q, k, v, integers, sinks, after)]
+
+
+def _attend_rows(attention: Callable[..., mx.array], has_sinks: bool, arrays: list[mx.array]) -> list[mx.array]:
+    integers, q, k, v, *masks = arrays
+    sinks = masks.pop(0) if has_sinks else None
+    return [attention(q, k, v, integers, sinks, mask=next(iter(masks), None))]

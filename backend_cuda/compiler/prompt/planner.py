@@ -23,6 +23,8 @@ from backend_cuda.compiler.prompt.products import Products, find_products, packe
 from backend_cuda.compiler.prompt.row_kernel import Operand, Order, RowKernel
 from backend_cuda.compiler.prompt.thin import Thin, find_thin
 from backend_cuda.compiler.prompt.tiled import TiledLaunch
+from backend_cuda.ops.attention import RowAttention
+from backend_cuda.ops.attention_launch import KEY_MASK
 from backend_cuda.ops.gemm import Gemm
 from backend_cuda.ops.product import HiLoSplit
 from backend_cuda.runtime.probe import Gpu
@@ -228,12 +230,29 @@ class Plan:
             inputs = [queries, self._input(k), self._input(v), *sinks, *after]
             [slot] = self._add(attention, inputs, 1, uses_kv=True, ends_layer=True)
             self._keep(node, slot)
+        elif (
+            gpu
+            and node.op == Op.ATTENTION
+            and (rows := fusions.find_row_attention(node, self._tokens_slot, self._wholes, gpu))
+        ):
+            self._launch_row_attention(node, rows)
         elif gpu and node.op == Op.DELTA_SCAN and not self._wholes and (scan := fusions.find_delta_scan(node, gpu)):
             slots = self._add(scan, self._plain(node.inputs), 2, ends_layer=True)
             for result, index in self._results_of(node):
                 self._keep(result, slots[index])
         else:
             self._launch_eagerly(node)
+
+    def _launch_row_attention(self, node: Node, attention: RowAttention) -> None:
+        """A mask of keys has a row for each token. Any other is an ordinary array."""
+        q, k, v, _, *rest = fusions.attention_operands(node)
+        masks, sinks = rest[: node.attrs["masked"]], rest[node.attrs["masked"] :]
+        if attention.mask_shape == KEY_MASK:
+            inputs = self._plain([q, k, v, *sinks, *masks])
+        else:
+            inputs = [*self._plain([q, k, v, *sinks]), *map(self._array, masks)]
+        [slot] = self._add(attention, inputs, 1, ends_layer=True)
+        self._keep(node, slot)
 
     def _results_of(self, node: Node) -> list[tuple[Node, int]]:
         others = [reader for reader in self._readers[node] if reader.op == Op.RESULT]
@@ -367,7 +386,8 @@ class Plan:
         return sizes.token_axis_of(node) is not None or not sizes.varying_axes(node)
 
     def _launch_eagerly(self, node: Node) -> None:
-        inputs = list(map(self._array, eager.operands(node)))
+        operands = fusions.attention_operands(node) if node.op == Op.ATTENTION else node.inputs
+        inputs = list(map(self._array, operands))
         results = self._results_of(node)
         uses_kv = any(sizes.is_as_long_as_a_cache(each) for each in node.inputs)
         attends = uses_kv and not sizes.is_as_long_as_a_cache(node)

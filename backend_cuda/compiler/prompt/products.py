@@ -176,7 +176,7 @@ def _only_row_kernels_read(node: Node, readers: Readers) -> bool:
         is_view = sizes.same_rows(reader) is not reader
         if is_view and not _only_row_kernels_read(reader, readers):
             return False
-        if reader.op != Op.KV_APPEND and not fits_a_row_kernel(reader):
+        if reader.op not in (Op.KV_APPEND, Op.ATTENTION) and not fits_a_row_kernel(reader):
             return False
     return True
 
