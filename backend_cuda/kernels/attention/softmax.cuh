@@ -64,7 +64,7 @@ struct Softmax {
   }
 
   DEVICE void rescale(Outputs& outputs) const {
-    UNROLL for (int i = 0; i < DV / 2; ++i) outputs[i / 4][i % 4] *= rescales[i % 4 / 2];
+    UNROLL for (int i = 0; i < PADDED_DV / 2; ++i) outputs[i / 4][i % 4] *= rescales[i % 4 / 2];
   }
 
   template <class T = H> static DEVICE void round(Weights& weights, const Scores& scores) {
