@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import gpu_timer
 import mlx.core as mx
@@ -29,10 +29,15 @@ class Attention(NamedTuple):
     queries: int
     keys: int
     window: int | None = None
+    mask: Literal["causal", "padded", "unmasked"] = "causal"
+    batch: int = 1
+    dtype: mx.Dtype = mx.bfloat16
+    value_width: int | None = None
 
     def __str__(self) -> str:
-        window = f", a window of {self.window}" if self.window else ""
-        return f"{self.heads} x {self.width}, {self.queries:,} queries, {self.keys:,} keys{window}"
+        parts = [f"{self.heads} x {self.width}", f"{self.queries:,} queries", f"{self.keys:,} keys"]
+        parts += [f"a window of {self.window}"] * bool(self.window) + [f"a batch of {self.batch}"] * (self.batch > 1)
+        return ", ".join(parts + [self.mask] * (self.mask != "causal") + ["float32"] * (self.dtype == mx.float32))
 
 
 class Delta(NamedTuple):
@@ -54,6 +59,15 @@ ATTENTION = [
     Attention(64, 8, 64, 2000, 2127, window=128),
     Attention(16, 2, 256, 2048, 2048),
     Attention(16, 2, 256, 2048, 32768),
+    Attention(16, 16, 64, 1024, 1024, mask="unmasked"),  # Qwen3-VL's tower
+    Attention(16, 16, 72, 4096, 4096, mask="unmasked"),  # SigLIP
+    Attention(16, 16, 80, 4096, 4096, mask="unmasked"),  # Qwen2-VL's tower
+    Attention(24, 24, 128, 1280, 1280, mask="unmasked"),  # FLUX, 512 pixels square
+    Attention(24, 24, 128, 4352, 4352, mask="unmasked"),  # And 1,024
+    Attention(12, 12, 32, 128, 128, mask="padded", batch=32, dtype=mx.float32),  # MiniLM
+    Attention(12, 12, 64, 512, 512, mask="padded", batch=8, dtype=mx.float32),  # BERT
+    Attention(16, 16, 192, 2048, 2048, dtype=mx.float32, value_width=128),  # Edge0-8B
+    Attention(16, 16, 192, 20, 8000, dtype=mx.float32, value_width=128),
 ]
 DELTA = [Delta(*heads, tokens) for heads in ((16, 32, False), (16, 16, True)) for tokens in (64, 256, 2048)]
 REPEATS = 5
@@ -62,11 +76,19 @@ REPEATS = 5
 def attention_call(function: Callable[..., mx.array], case: Attention, extra: int) -> Call:
     """Return a call with ``extra`` more queries and keys than the case has."""
     queries, keys = case.queries + extra, case.keys + extra
-    q = mx.random.normal((1, queries, case.heads, case.width)).astype(mx.bfloat16).swapaxes(1, 2)
-    k, v = (mx.random.normal((1, case.key_heads, keys, case.width)).astype(mx.bfloat16) for _ in range(2))
-    mx.eval(q, k, v)
+
+    def operand(heads: int, tokens: int, width: int, by_token: bool) -> mx.array:
+        shape = (case.batch, tokens, heads, width) if by_token else (case.batch, heads, tokens, width)
+        values = mx.random.normal(shape).astype(case.dtype)
+        return values.swapaxes(1, 2) if by_token else values
+
+    q, is_cached = operand(case.heads, queries, case.width, by_token=True), case.mask == "causal"
+    k, v = (operand(case.key_heads, keys, each, not is_cached) for each in (case.width, case.value_width or case.width))
+    padding = mx.arange(keys) < keys - mx.arange(case.batch).reshape(-1, 1, 1, 1)
+    mask = {"causal": "causal", "padded": padding, "unmasked": None}[case.mask]
+    mx.eval(q, k, v, mask)
     window = {"window_size": case.window} if case.window else {}
-    return partial(function, q, k, v, scale=case.width**-0.5, mask="causal", **window)
+    return partial(function, q, k, v, scale=case.width**-0.5, mask=mask, **window)
 
 
 def time_attention(case: Attention) -> dict[str, float]:
@@ -108,7 +130,7 @@ def main() -> None:
 
     def report(table: str, case: Attention | Delta, figures: dict[str, float]) -> None:
         results.setdefault(table, {})[str(case)] = {name: round(us, 1) for name, us in figures.items()}
-        print(f"{case!s:52}", *(f"{name} {us:9,.1f} " for name, us in figures.items()), flush=True)
+        print(f"{case!s:72}", *(f"{name} {us:9,.1f} " for name, us in figures.items()), flush=True)
         if path:
             path.write_text(json.dumps(results, indent=1))
 

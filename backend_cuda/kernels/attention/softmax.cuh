@@ -115,17 +115,21 @@ struct Softmax {
   // `first` is the key of this lane's first score.
   DEVICE void apply_mask(Scores& scores, int first) const {
     const Problem& p = work.p;
+    int begins[2], ends[2];
+    const MASK* masks[2];
     UNROLL for (int r = 0; r < 2; ++r) {
       const int token = math::min(work.token(row(r)), work.last_token);
-      const int begin = p.first_key(token) - first;
-      const int end = p.end_key(token) - first;
-      const MASK* mask = work.mask(row(r), token) + first;
-      UNROLL for (int i = 0; i < KEYS / 4; ++i) {
-        const int key = i / 2 * 8 + i % 2;
-        const bool seen = key < end && (!WINDOWED || key >= begin);
+      begins[r] = p.first_key(token) - first;
+      ends[r] = p.end_key(token) - first;
+      masks[r] = work.mask(row(r), token) + first;
+    }
+    UNROLL for (int i = 0; i < KEYS / 4; ++i) {
+      const int key = i / 2 * 8 + i % 2;
+      MASK value;
+      UNROLL for (int r = 0; r < 2; ++r) {
         float& score = scores[i / 2][2 * r + i % 2];
         if constexpr (MASKED) {  // As in MLX, a query that the mask shows nothing takes the mean of the values.
-          const MASK value = seen ? mask[key] : MASK{};
+          if (!KEY_MASK || r == 0) value = key < p.keys - first ? masks[r][key] : MASK{};
           score *= p.scale;
           if constexpr (same<MASK, bool>) {
             score = value ? score : LOWEST;
@@ -133,7 +137,7 @@ struct Softmax {
             score += value;
           }
         }
-        if (!seen) score = __uint_as_float(0xff800000);  // -infinity
+        if (key >= ends[r] || (WINDOWED && key < begins[r])) score = __uint_as_float(0xff800000);  // -infinity
       }
     }
   }
