@@ -1,0 +1,51 @@
+"""C functions that Python serves on a thread of its own.
+
+A plain ctypes callback would run the main thread's signal handlers. Ctrl-C would then be lost, and the callback would
+return garbage. Here the calling thread runs no bytecode at all, so the interrupt is raised once it is back in Python.
+"""
+
+import ctypes
+import threading
+import traceback
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import repeat
+from operator import attrgetter, itemgetter
+from typing import Any
+
+_BARRIER_WORDS = 8  # More than a pthread_barrier_t takes.
+
+
+class Server:
+    """Serves one call at a time: the callers must hold a lock of their own. A function that raises gives ``failure``."""
+
+    def __init__(self, failure: int) -> None:
+        libc, barrier = ctypes.CDLL(None), (ctypes.c_uint64 * _BARRIER_WORDS)()
+        libc.pthread_barrier_init(barrier, None, 2)
+        self._meetings = map(libc.pthread_barrier_wait, repeat(barrier))  # No signal ends this wait.
+        self._request = Exception()  # Its __init__ is C code that keeps any arguments.
+        self._failure = self._result = failure
+        results = map(attrgetter("_result"), repeat(self))
+        self._replies = map(itemgetter(2), zip(self._meetings, self._meetings, results, strict=False))
+        threading.Thread(target=self._serve, name="edge0-cuda callbacks", daemon=True).start()
+
+    def callback(self, function: Callable[..., int], parameters: Sequence[Any]) -> Any:
+        """Return a C function that takes ``parameters`` and returns an int. Keep it for as long as C may call it."""
+
+        class Call:
+            """ctypes calls the class with the arguments, and then converts the instance to an int."""
+
+            __init__ = staticmethod(partial(Exception.__init__, self._request, function))  # type: ignore[assignment]
+            __index__ = staticmethod(partial(next, self._replies))
+
+        return ctypes.CFUNCTYPE(ctypes.c_int, *parameters)(Call)
+
+    def _serve(self) -> None:
+        for _ in self._meetings:
+            function, *arguments = self._request.args
+            self._result = self._failure
+            try:
+                self._result = function(*arguments)
+            except Exception:
+                traceback.print_exc()
+            next(self._meetings)
