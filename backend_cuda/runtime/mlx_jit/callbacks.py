@@ -17,7 +17,7 @@ _BARRIER_WORDS = 8  # More than a pthread_barrier_t takes.
 
 
 class Server:
-    """Serves one call at a time: the callers must hold a lock of their own. A function that raises gives ``failure``."""
+    """Serves one call at a time, so callers must hold a lock. A function that raises gives ``failure``."""
 
     def __init__(self, failure: int) -> None:
         libc, barrier = ctypes.CDLL(None), (ctypes.c_uint64 * _BARRIER_WORDS)()

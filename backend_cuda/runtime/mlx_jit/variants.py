@@ -25,6 +25,7 @@ class _Family(NamedTuple):
     """The position of the number of these. The shapes of several share one vector, so they keep their variants."""
 
 
+_WALK = "  {\n    IdxT loc = index;"
 _ALONG_AXIS = {"elem_to_loc_nd<NDIM>(": "locate(count_axes(shape, idx_size_pre * idx_size_post), "}
 _FAMILIES = {
     "contiguous": _Family(),
@@ -32,7 +33,7 @@ _FAMILIES = {
         0,
         {
             "#pragma unroll\n    for (int i = NDIM": "#pragma unroll 1\n    for (int i = NDIM",
-            "  {\n    IdxT loc = index;": "  const int axes = ::max(count_axes(shape, size), 1);\n  {\n    IdxT loc = index;",
+            _WALK: f"  const int axes = ::max(count_axes(shape, size), 1);\n{_WALK}",
             "NDIM - 1": "axes - 1",
         },
     ),
