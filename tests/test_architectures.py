@@ -44,6 +44,7 @@ def test_every_kernel_compiles(gpu):
         kernel("gemm/split", gpu, X=dtype, PARTS=2, THREADS=256, PER_TOKEN=turn % 2, SUMMED=turn % 2 == 0),
         kernel("gemm/route", gpu, MAX_THREADS=1024, LIMIT=64, STEP=32),
         kernel("empty", gpu),
+        kernel("keep_likeliest", gpu, X=dtype, THREADS=1024),
         kernel("integers", gpu, VALUES="int i0", NAMES="i0"),
         kernel("depthwise", gpu, X=dtype, TAPS=4, STEPS=16, THREADS=256),
         kernel("experts", gpu, STAGE=turn % 3),

@@ -1,6 +1,6 @@
 """The activations that MLX and mlx-lm define with ``mx.compile(shapeless=True)``, as small generated kernels.
 
-MLX takes seconds to compile each, which would be most of the wait for a first token.
+They share a compiled step's code for each op, and so its roundings.
 """
 
 from collections.abc import Callable, Sequence
