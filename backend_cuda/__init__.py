@@ -13,6 +13,7 @@ __all__ = [
     "deactivate",
     "gated_mxfp8",
     "gated_mxfp8_vjp",
+    "register_cache",
     "reset_stats",
     "stats",
 ]
@@ -28,15 +29,23 @@ def activate(backend: str = "cuda") -> None:
 def compile_step(
     function: Callable[..., Any], *, watch: Sequence[Any] | None = None, ignore: Collection[str] = ()
 ) -> Callable[..., Any]:
-    """Return a model or function whose recurring calls are traced, fused and replayed. mlx-lm's models need no call.
+    """Return a model or function whose recurring calls are traced, fused and replayed. A module needs no call.
 
-    Arguments and results are trees of arrays and constants, with at most one list of mlx-lm's caches. A change to
+    Arguments and results are trees of arrays, constants and caches. A change to
     anything that it reads traces it again, unless ``ignore`` names the attribute. ``watch`` lists objects that it
     reaches only through such attributes.
     """
     from backend_cuda.engine.dispatch import CompiledStep
 
     return CompiledStep(function, watch, ignore)
+
+
+def register_cache(kind: type, like: str = "KVCache") -> None:
+    """Let programs hold caches of this class, which keeps and updates the same fields as mlx-lm's class ``like``."""
+    from backend_cuda.kv import adapters, watches
+
+    adapters.register(kind, like)
+    watches.report_access(kind)
 
 
 def deactivate() -> None:

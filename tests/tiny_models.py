@@ -14,8 +14,9 @@ import numpy as np
 from mlx.utils import tree_flatten
 from mlx_lm.models.cache import make_prompt_cache
 
+from backend_cuda.kv.contexts import Contexts
 from backend_cuda.kv.sessions import Session
-from backend_cuda.kv.trace_step import sized, trace_step
+from backend_cuda.kv.trace_step import trace_step
 from backend_cuda.runtime import device
 
 VOCABULARY, WINDOW, LAYERS = 128, 8, 2
@@ -225,7 +226,11 @@ def tokens(batch, length, seed=0):
 @contextmanager
 def on_the_cpu():
     """Run op by op in plain MLX, whichever backend is active."""
-    with mx.stream(mx.cpu), mock.patch.object(device, "target", return_value=None):
+    with (
+        mx.stream(mx.cpu),
+        mock.patch.object(device, "target", return_value=None),
+        mock.patch.dict(os.environ, EDGE0_STEP="0"),
+    ):
         yield
 
 
@@ -244,9 +249,10 @@ def traced_step(model, cache, step_tokens):
     """Return a decode step's graph, arrays and integers. The outputs are the caches' new arrays, then the logits."""
     session = Session(cache, step_tokens.shape[1], rounded=True)
     step_tokens = session.padded(step_tokens)
-    outputs = trace_step(lambda proxies, arrays: [model(arrays[0], cache=proxies)], session, [step_tokens])
+    contexts = Contexts([step_tokens], (None,), session.tokens)
+    traced = trace_step(lambda proxies, arrays, _: [model(arrays[0], cache=proxies)], session, contexts)
     session.prepare()
     arrays, integers = [*session.arrays, step_tokens], session.integers()
     session.end()
     mx.eval(arrays)
-    return sized(outputs, session.capacities), arrays, integers
+    return traced.sized([*traced.state, *traced.results], session.capacities), arrays, integers

@@ -29,6 +29,8 @@ class History:
         self._start = self._position = position or 0
         self.calls = 0
         self.recurring: set[Any] = set()
+        self.in_parts: dict[Any, str] = {}
+        """Why each kind of call that runs in parts does."""
         self.probation: Guard | None = None
         """After a change, what must stay the same until the wait is over."""
         self.reason = WARMING_UP

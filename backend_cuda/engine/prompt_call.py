@@ -12,7 +12,7 @@ from backend_cuda.compiler.ir.graph import Unsupported
 from backend_cuda.engine.call import Call, Function
 from backend_cuda.engine.guard.observer import Observer
 from backend_cuda.engine.prompt_program import PromptProgram
-from backend_cuda.engine.trees import FlatFunction, arrays_in
+from backend_cuda.engine.trees import FlatFunction
 from backend_cuda.kv import layers, pacing
 from backend_cuda.kv.layers import Spec
 from backend_cuda.kv.prompts import PromptSession
@@ -32,9 +32,16 @@ class Prompt(Call):
     recurs = True
 
     def __init__(
-        self, function: Function, args: Any, kwargs: Any, tokens: int, per_token: int | None, sequences: int = 1
+        self,
+        function: Function,
+        args: Any,
+        kwargs: Any,
+        tokens: int,
+        per_token: int | None,
+        sequences: int = 1,
+        numbers_are_data: bool = False,
     ) -> None:
-        super().__init__(function, args, kwargs)
+        super().__init__(function, args, kwargs, numbers_are_data)
         if sequences != 1 and self.cache:
             raise Unsupported("a prompt of several sequences")
         if not 0 < sequences < token_axis.SEQUENCES or sequences * tokens > _MAX_ROWS:
@@ -45,7 +52,7 @@ class Prompt(Call):
         self._sequences = sequences
         self._specs = self._traced_specs()
         self.reopen()
-        self.shapes = self.tree, *self._specs
+        self.shapes = self.structure, *self._specs
         self.key = self.shapes, self._session.signature, self.gpu
         self.offset = next(iter(self._session.integers()[1:]), None)
 
@@ -64,9 +71,9 @@ class Prompt(Call):
             return super().op_by_op()
 
     def build(self, observer: Observer, result: Any) -> PromptProgram:
-        mx.eval(self._cache_states())
+        mx.eval(layers.arrays_of(self.cache))
         if weights.lazy_bytes(observer.reads.arrays):  # Otherwise the logits wait until they are sure to be needed.
-            mx.eval(arrays_in(result))
+            mx.eval(self._arrays_in(result))
         function = FlatFunction(self.function, self.tree, observer)
         try:
             return self._build(function, self._specs, token_axis.ALL_LENGTHS)
@@ -86,7 +93,7 @@ class Prompt(Call):
             self.lengths = validity.lengths
 
     def run(self, program: PromptProgram, is_current: Callable[[], bool] | None = None) -> Any:
-        return program.run(self._session, self.arrays, self.cache, self._sequences, is_current)
+        return program.run(self._session, self.arrays, self.arguments, self._sequences, is_current)
 
     def outcome(self, result: Any) -> list[list[mx.array]]:
         compared = min(self.tokens, _COMPARED_TOKENS)
@@ -95,5 +102,5 @@ class Prompt(Call):
             rows = [slice(-compared if size == self.tokens else None, None) for size in x.shape]
             return x[tuple(rows)] if self.tokens in x.shape else x
 
-        mx.eval(results := [last_rows(x) * 1 for x in arrays_in(result)])  # A copy lets go of the other rows.
+        mx.eval(results := [last_rows(x) * 1 for x in self._arrays_in(result)])  # A copy lets go of the other rows.
         return [*layers.newest(self.cache, compared), results]

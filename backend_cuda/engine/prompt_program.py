@@ -15,7 +15,7 @@ from backend_cuda.compiler.prompt import batches
 from backend_cuda.compiler.prompt.planner import Plan
 from backend_cuda.compiler.prompt.runner import PromptRunner
 from backend_cuda.compiler.prompt.sizes import Lengths, check_constants, check_sizes
-from backend_cuda.engine.trees import FlatFunction, unflatten
+from backend_cuda.engine.trees import Arguments, FlatFunction
 from backend_cuda.kv.layers import Spec
 from backend_cuda.kv.prompts import PromptSession
 from backend_cuda.kv.trace_prompt import trace_prompt
@@ -41,7 +41,7 @@ class PromptProgram:
         first_argument = len(session.states)
         check_constants(traced.outputs, validity.sizes)  # The rules fold some into attributes.
         traced = traced.rewritten(partial(rewrite, rules=_KERNEL_RULES if gpu else _RULES))
-        results = function.without_arguments(traced.results, range(first_argument, first_argument + len(arguments)))
+        results = traced.results
         wholes: batches.Wholes = {}
         if validity.is_batch:
             verify(results)
@@ -61,7 +61,7 @@ class PromptProgram:
         self,
         session: PromptSession,
         arrays: list[mx.array],
-        cache: Any,
+        arguments: Arguments,
         sequences: int,
         is_current: Callable[[], bool] | None = None,
     ) -> Any:
@@ -77,4 +77,4 @@ class PromptProgram:
             raise Unsupported("a model that has changed")
         remaining = iter(states)
         session.end(buffers, [[node and next(remaining) for node in own] for own in self._states], queued)
-        return unflatten(self.tree, iter(results), cache)
+        return arguments.finish(self.tree, results)

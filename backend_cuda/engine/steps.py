@@ -1,28 +1,29 @@
 """Decide, at each call, whether to replay a program, to build one, or to run op by op."""
 
 import weakref
-from collections import OrderedDict, defaultdict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
 from backend_cuda.compiler import collectives, weights
 from backend_cuda.compiler.ir.graph import Unsupported
-from backend_cuda.engine import agreement
+from backend_cuda.engine import agreement, nesting
 from backend_cuda.engine.call import Call, Program
 from backend_cuda.engine.guard.observer import Observer
 from backend_cuda.engine.guard.snapshot import Guard
 from backend_cuda.engine.history import FIRST_KINDS, WARMING_UP, History
+from backend_cuda.engine.nesting import count
 from backend_cuda.engine.prompt_call import Prompt
 from backend_cuda.engine.prompt_program import PromptProgram
-from backend_cuda.engine.trees import flatten
 from backend_cuda.kv import layers
-from backend_cuda.runtime.counters import count
+from backend_cuda.kv.contexts import Roles
+from backend_cuda.runtime import progress
 
 MAX_PROGRAMS = 64
 
 _DIFFERS = "its result differs from the real step's"
-_CHANGES_STATE = "declined: the step changes Python state"
+_CHANGES_STATE = "the step changes Python state"
 
 Otherwise = Callable[[str], Any]
 """Makes a call in another way. It takes the name of the counter that says why."""
@@ -35,12 +36,21 @@ class Entry(NamedTuple):
     program: Program | str
 
 
+class _InParts(str):
+    """A reason for having no program, where the modules that the call runs may have theirs."""
+
+
 class Steps:
     """The programs of one function. They keep neither it nor its owner alive."""
 
     def __init__(self, ignore: Collection[str] = ()) -> None:
-        self.programs = OrderedDict[tuple[Any, range], Entry]()
-        """By a call's key and the lengths that they serve, least recently used first."""
+        self.programs = OrderedDict[tuple[Any, Any], Entry]()
+        """By a call's key and its scope, least recently used first."""
+        self.roles: dict[Any, Roles] = {}
+        self.parts = weakref.WeakSet[Steps]()
+        """Those of the modules that have run as its parts."""
+        self._unused = Counter[Any]()
+        """By a call's structure, the entries that were made since one was last used again."""
         self._ignore, self._generation = ignore, 0
         self._histories = defaultdict[str, Any](weakref.WeakKeyDictionary)
         """By section, and then by sequence."""
@@ -68,18 +78,35 @@ class Steps:
             programs.move_to_end(key)
         return entry
 
-    def restart(self, cache: Any) -> None:
-        """Note a prompt. The decode steps that follow it are a new sequence."""
-        if type(cache) is list and layers.is_caches(cache):
-            self._histories["step"].pop(layers.first(cache), None)
+    def drop_stale(self) -> None:
+        """Check for a change, here and in the parts."""
+        if self.programs and (owner := self.owner()) is not None:
+            self.check(owner)
+        for part in list(self.parts):
+            if part is not self:
+                part.drop_stale()
 
-    def serve(self, call: Call, roots: Sequence[Any], otherwise: Otherwise) -> Any:
-        """Return the call's result. It reads only what ``roots`` lead to, and the first of them owns it."""
+    def restart(self, caches: Sequence[Any]) -> None:
+        """Note a prompt. The decode steps that follow it are a new sequence."""
+        if caches:
+            self._histories["step"].pop(layers.first(caches), None)
+
+    def reasons_to_split(self, caches: Sequence[Any]) -> dict[Any, str]:
+        """Return why each kind of this sequence's steps runs in parts."""
+        history = self._histories["step"].get(layers.first(caches)) if caches else None
+        return history.in_parts if history else {}
+
+    def serve(self, call: Call, roots: Sequence[Any], otherwise: Otherwise, split: Otherwise | None = None) -> Any:
+        """Return the call's result. It reads only what ``roots`` lead to, and the first of them owns it.
+
+        If it can have no program for as long as the model stays as it is, ``split`` runs it in parts.
+        """
         owner, key = roots[0], self._key_of(call)
         if isinstance(call, Prompt) and (known := self.programs.get(key)) and isinstance(known.program, PromptProgram):
             with suppress(Unsupported):  # The guard takes up to a millisecond, so the GPU starts first.
                 result = call.run(known.program, is_current=lambda: self.check(owner, key) is known)
                 count(call.section, "replays")
+                self._note_use(call)
                 return result
         entry = self.check(owner, key)
         history = self._history(call)
@@ -93,14 +120,21 @@ class Steps:
             result, observer = self._observe(call, roots)
             self._back_off(call, history, observer, owner)
             return result
-        if not call.cache and len(history.recurring) < FIRST_KINDS:
+        if not call.recurs and not call.cache and len(history.recurring) < FIRST_KINDS:
             history.recurring.add(call.shapes)
-        if not (call.recurs or history.recurs(call.shapes)):
+        keeps_changing = entry is None and len(call.arrays) > 1 and self._unused[call.structure] >= FIRST_KINDS
+        if not ((call.recurs and not keeps_changing) or history.recurs(call.shapes)):
             return otherwise(WARMING_UP)
         if entry is None:
-            return self._compile(call, roots, history)
+            self._unused[call.structure] += 1
+            with progress.waiting("compiling the model"):
+                return self._compile(call, roots, history, split)
+        self._note_use(call)
+        if split and type(entry.program) is _InParts:
+            return split(f"declined: {entry.program}")
         if isinstance(entry.program, str):
-            return otherwise(f"declined: {entry.program}")
+            count(call.section, f"declined: {entry.program}")
+            return call.op_by_op()
         try:
             result = call.run(entry.program)
         except Unsupported as reason:
@@ -108,13 +142,17 @@ class Steps:
         count(call.section, "replays")
         return result
 
-    def _key_of(self, call: Call) -> tuple[Any, range]:
-        """A prompt has several programs only if its model compares the number of tokens with something."""
-        if len(call.lengths) > 1:
-            for key, lengths in self.programs:
-                if call.tokens in lengths and key == call.key:
-                    return key, lengths
-        return call.key, call.lengths
+    def _note_use(self, call: Call) -> None:
+        if self._unused:
+            self._unused.pop(call.structure, None)
+
+    def _key_of(self, call: Call) -> tuple[Any, Any]:
+        """A key has several programs only if its model compares a length or a position with something."""
+        if (call.key, call.scope) not in self.programs:
+            for key, scope in self.programs:
+                if key == call.key and call.is_within(scope):
+                    return key, scope
+        return call.key, call.scope
 
     def _history(self, call: Call) -> History:
         """Count the call in its sequence's history, which starts again if the caches were trimmed back."""
@@ -126,26 +164,43 @@ class Steps:
         history.calls += 1
         return history
 
-    def _observe(self, call: Call, roots: Sequence[Any]) -> tuple[Any, Observer]:
-        """Make the real call. So a step with side effects has them once, and a recorder never sees a traced array."""
+    def _observe(self, call: Call, roots: Sequence[Any], may_split: bool = False) -> tuple[Any, Observer]:
+        """Make the real call. So a step with side effects has them once, and a recorder never sees a traced array.
+
+        If those show before its first part, the parts are compiled in this call already, as they will be in the next.
+        """
         kinds = set(map(type, layers.leaves(call.cache)))
         observer = Observer([*roots, *kinds], self._ignore)
-        return observer.real_call(call.op_by_op), observer
+
+        def gives_up() -> bool:
+            if observer.give_up_if_impure(_CHANGES_STATE):
+                count(call.section, f"declined: {observer.refusal}")
+                nested.enter_context(nesting.entered(False, self, needs_caches=bool(call.cache)))
+            return observer.has_given_up
+
+        with ExitStack() as nested:
+            nesting.state.gives_up = gives_up if may_split else None
+            nested.callback(setattr, nesting.state, "gives_up", None)
+            return observer.real_call(call.op_by_op), observer
 
     def _back_off(self, call: Call, history: History, observer: Observer, owner: Any) -> None:
         history.probation = guard = observer.reads.guard
         guard.seal(owner)
-        history.reason = WARMING_UP if guard.holds(owner) else _CHANGES_STATE
+        history.reason = WARMING_UP if guard.holds(owner) else f"declined: {_CHANGES_STATE}"
         history.back_off()
         count(call.section, history.reason)
 
-    def _compile(self, call: Call, roots: Sequence[Any], history: History) -> Any:
+    def _compile(self, call: Call, roots: Sequence[Any], history: History, split: Otherwise | None) -> Any:
         """Make the real call, and then the same call again through a new program, whose result is the one returned."""
-        rewind = layers.checkpoint(call.cache)
-        call.reopen()
+        rewind = call.checkpoint()
         with call.recording() as exchanges:
-            result, observer = self._observe(call, roots)
+            result, observer = self._observe(call, roots, may_split=split is not None)
+        call.learn(observer, result)
         guard, owner = observer.reads.guard, roots[0]
+        if observer.has_given_up:
+            self._add(call, Guard(), _InParts(observer.refusal), owner)
+            return result
+        can_repeat = not observer.refusal and call.arguments.can_rewind() and not collectives.in_use
         if not weights.can_load(observer.reads.arrays):
             count(call.section, "declined: lazy weights that do not fit in memory")
             return result
@@ -171,18 +226,27 @@ class Steps:
         except BaseException:  # An interrupted compile leaves the step undone, so that it can be repeated.
             rewind()
             raise
-        guard.seal(owner)
-        if len(self.programs) >= MAX_PROGRAMS:
-            self.programs.popitem(last=False)
-        self.programs[call.key, call.lengths] = Entry(guard, program)
+        if isinstance(program, str) and split and can_repeat:
+            self._add(call, guard, _InParts(program), owner)
+            rewind()
+            del result, rewind  # They hold the caches' buffers.
+            return split(f"declined: {program}")
+        self._add(call, guard, program, owner)
         count(call.section, f"declined: {program}" if isinstance(program, str) else "replays")
         return result
+
+    def _add(self, call: Call, guard: Guard, program: Program | str, owner: Any) -> None:
+        """A call that runs in parts often keeps arrays of each sequence, such as its positions, in its module."""
+        guard.seal(owner, ignores_arrays=type(program) is _InParts)
+        if len(self.programs) >= MAX_PROGRAMS:
+            self.programs.popitem(last=False)
+        self.programs[call.key, call.scope] = Entry(guard, program)
 
 
 def _build(call: Call, observer: Observer, result: Any, exchanges: collectives.Log) -> Program | str:
     count(call.section, "traces")
     try:
-        tree = flatten(result, [], [])
+        tree = call.arguments.outcome(result).tree
         program = call.build(observer, result)
         collectives.require_same(program.outputs, exchanges)
     except Unsupported as reason:

@@ -1,4 +1,4 @@
-"""Lists of mlx-lm's caches: what they hold, and how to put them back as they were."""
+"""Lists of caches: what they hold, and how to put them back as they were."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -7,13 +7,9 @@ import mlx.core as mx
 from mlx.utils import tree_map
 
 from backend_cuda.compiler.ir.graph import Unsupported
-from backend_cuda.kv import watches
-from backend_cuda.kv.positions import Fields, buffers_of, fields_of
-
-MODULE = "mlx_lm.models.cache"
-UNBATCHED_KV = ("KVCache", "RotatingKVCache", "QuantizedKVCache")
-KV = (*UNBATCHED_KV, "BatchKVCache", "BatchRotatingKVCache")
-_KNOWN = (*KV, "ArraysCache", "CacheList")
+from backend_cuda.kv import adapters, watches
+from backend_cuda.kv.adapters import Layout
+from backend_cuda.kv.positions import UNEXPECTED, Fields, Vectors, buffers_of, fields_of, is_batched
 
 Spec = tuple[tuple[int, ...], mx.Dtype]
 
@@ -28,6 +24,8 @@ class CacheLayout(NamedTuple):
     children: tuple[Any, ...] | None = None
     packing: tuple[int, int] | None = None
     """A quantized cache's group size and bits."""
+    fields: tuple[str, ...] = ()
+    """The names of its attributes."""
 
 
 def flat(layouts: Sequence[CacheLayout | None]) -> Iterator[CacheLayout]:
@@ -40,8 +38,16 @@ def flat(layouts: Sequence[CacheLayout | None]) -> Iterator[CacheLayout]:
 
 
 def is_caches(value: Sequence[Any]) -> bool:
-    """Say whether a list holds mlx-lm's caches."""
-    return any(kind.__module__ == MODULE for kind in type(first(value)).__mro__)
+    """Say whether a list holds caches, going by the first."""
+    return adapters.is_cache(type(first(value)))
+
+
+def are_all_caches(value: Sequence[Any]) -> bool:
+    return bool(value) and all(map(adapters.is_cache, set(map(type, value))))
+
+
+def field_names(fields: Fields) -> tuple[str, ...]:
+    return tuple(sorted(fields.keys() - {watches.ATTRIBUTE}))
 
 
 def first(caches: Sequence[Any]) -> Any:
@@ -55,12 +61,10 @@ def leaves(caches: Sequence[Any]) -> list[Any]:
     for cache in caches:
         if cache is None:
             continue
-        kind = type(cache)
-        if kind.__module__ != MODULE or kind.__name__ not in _KNOWN:
-            raise Unsupported(f"a cache of type {kind.__name__}")
+        layout = adapters.layout_of(cache)
         watches.settle(cache)
         found.append(cache)
-        if kind.__name__ == "CacheList":
+        if layout == Layout.LIST:
             found += leaves(fields_of(cache)["caches"])
     return found
 
@@ -70,8 +74,13 @@ def supported_leaves(caches: Sequence[Any]) -> list[Any]:
     found = leaves(caches)
     if len(set(found)) < len(found):
         raise Unsupported("a cache that several layers share")
-    if any(any(map(callable, fields_of(cache).values())) for cache in found):
-        raise Unsupported("a cache with a method of its own")
+    for cache in found:
+        fields, adapter = fields_of(cache), adapters.adapter_of(type(cache))
+        if any(map(callable, fields.values())):
+            raise Unsupported("a cache with a method of its own")
+        is_foreign = not adapters.MARKERS[adapter.layout].issuperset(adapters.ALL_MARKERS.intersection(fields))
+        if is_foreign or any(fields.get(name) is not None for name in adapter.unset):
+            raise Unsupported(UNEXPECTED)
     return found
 
 
@@ -88,10 +97,18 @@ def states_of(fields: Fields) -> list[mx.array]:
     return [x for x in fields.get("cache", ()) if x is not None]
 
 
-def check_recurrent(fields: Fields, vectors: dict[int, tuple[int, ...]]) -> None:
+def arrays_of(caches: Sequence[Any]) -> list[mx.array]:
+    """Return what the caches hold. A program may still be writing into those that it was last given."""
+    found = []
+    for fields in map(fields_of, leaves(caches)):
+        found += buffers_of(fields) if fields.get("keys") is not None else states_of(fields)
+    return [x for x in found if isinstance(x, mx.array)]
+
+
+def check_recurrent(cache: Any, vectors: Vectors) -> None:
     """Padding that is not positive masks nothing, now or later, so programs need not count it down."""
-    padding = vectors.get(id(fields.get("left_padding")), [0])
-    if fields.get("lengths") is not None or max(padding) > 0:
+    fields = fields_of(cache)
+    if getattr(cache, "lengths", None) is not None or max(vectors.get((id(fields), "left_padding"), [0])) > 0:
         raise Unsupported("a recurrent cache that is still in its padding")
     if not all(isinstance(x, mx.array) for x in states_of(fields)):
         raise Unsupported("a recurrent cache that holds more than arrays")
@@ -110,7 +127,12 @@ def is_empty(caches: Sequence[Any]) -> bool:
 
 def take_several(caches: Sequence[Any]) -> bool:
     """Say whether a decode step may add several tokens to these caches, as speculative decoding does."""
-    return all(type(each).__name__ in UNBATCHED_KV and fields_of(each).get("keys") is not None for each in caches)
+    return all(map(_is_filled_kv, caches))
+
+
+def _is_filled_kv(cache: Any) -> bool:
+    fields = fields_of(cache)
+    return fields.get("keys") is not None and not is_batched(fields)
 
 
 def checkpoint(caches: Sequence[Any]) -> Callable[[], None]:

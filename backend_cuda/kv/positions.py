@@ -17,6 +17,8 @@ UNEXPECTED = "a cache in an unexpected state"
 
 Fields = dict[str, Any]
 """A cache's attributes, by name."""
+Vectors = dict[tuple[int, str], tuple[int, ...]]
+"""Arrays of integers, by the id of a cache's fields and their name."""
 
 
 class KVGroup(NamedTuple):
@@ -104,14 +106,19 @@ def set_buffers(fields: Fields, buffers: Sequence[mx.array]) -> None:
     fields["keys"], fields["values"] = (tuple(buffers[:3]), tuple(buffers[3:])) if "bits" in fields else buffers
 
 
-def read_vectors(caches: Sequence[Any]) -> dict[int, tuple[int, ...]]:
-    """Return the values of the caches' offsets and paddings by the arrays' ids, waiting for the device once."""
-    found = (fields.get(name) for fields in map(fields_of, caches) for name in ("offset", "left_padding"))
-    arrays = [each for each in found if isinstance(each, mx.array)]
-    if any(each.ndim != 1 for each in arrays):
+def read_vectors(caches: Sequence[Any]) -> Vectors:
+    """Return the values of the caches' offsets and paddings, waiting for the device once."""
+    arrays = {}
+    for cache in caches:
+        fields = fields_of(cache)
+        padding = getattr(cache, "left_padding", None) if "cache" in fields else fields.get("left_padding")
+        for name, value in (("offset", fields.get("offset")), ("left_padding", padding)):
+            if isinstance(value, mx.array):
+                arrays[id(fields), name] = value
+    if any(each.ndim != 1 for each in arrays.values()):
         raise Unsupported("a cache whose offset is not a number or a vector")
-    values = iter(mx.concatenate(arrays).tolist() if arrays else ())
-    return {id(each): tuple(islice(values, each.size)) for each in arrays}
+    values = iter(mx.concatenate(list(arrays.values())).tolist() if arrays else ())
+    return {key: tuple(islice(values, each.size)) for key, each in arrays.items()}
 
 
 def is_batched(fields: Fields) -> bool:
@@ -128,14 +135,12 @@ def read_counters(fields: Fields) -> tuple[int, int]:
     return offset, fields.get("_idx", offset)
 
 
-def read_padding(
-    fields: Fields, vectors: dict[int, tuple[int, ...]], offset: int, rows: int
-) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def read_padding(fields: Fields, vectors: Vectors, offset: int, rows: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """Return the shifts and firsts of a cache that has ``rows`` in use."""
     if not is_batched(fields):
         return (), ()
-    shifts = tuple(each - offset for each in vectors[id(fields["offset"])])
-    firsts = tuple(each + offset - rows for each in vectors[id(fields["left_padding"])])
+    shifts = tuple(each - offset for each in vectors[id(fields), "offset"])
+    firsts = tuple(each + offset - rows for each in vectors[id(fields), "left_padding"])
     return shifts, firsts
 
 
@@ -143,7 +148,7 @@ def capacity_for(rows: int) -> int:
     return SMALLEST_CAPACITY << ((rows - 1) // SMALLEST_CAPACITY).bit_length()
 
 
-def read_position(cache: Any, vectors: dict[int, tuple[int, ...]], tokens: int, rounded: bool) -> KVPosition:
+def read_position(cache: Any, vectors: Vectors, tokens: int, rounded: bool) -> KVPosition:
     """A buffer keeps its capacity after a trim. A ``rounded`` batch grows to a power of two."""
     fields = fields_of(cache)
     if fields["keys"] is None:

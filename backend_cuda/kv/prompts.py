@@ -11,7 +11,7 @@ from typing import Any
 import mlx.core as mx
 
 from backend_cuda.compiler.ir.graph import Unsupported
-from backend_cuda.kv import layers, positions, watches
+from backend_cuda.kv import adapters, layers, positions, watches
 from backend_cuda.kv.layers import CacheLayout, Spec, states_of
 from backend_cuda.kv.positions import UNEXPECTED, Fields, KVGroup, KVPosition, buffers_of, fields_of
 from backend_cuda.kv.watches import Flight, Watch
@@ -62,15 +62,18 @@ class PromptSession:
         if cache is None:
             return None
         kind, fields = type(cache), fields_of(cache)
-        if kind.__name__ in layers.KV:
+        adapter, names = adapters.adapter_of(kind), layers.field_names(fields)
+        if adapter.layout in adapters.KV:
             number, group = self._group_of(fields)
+            if adapter.prompts_see_kept_rows and group.slides and group.after.group.keep:
+                raise Unsupported("a prompt that slides past a window which keeps its first tokens")
             self._kv.append((cache, group))
-            return CacheLayout(kind, (), number, None, layers.packing_of(fields))
-        if kind.__name__ == "CacheList":
+            return CacheLayout(kind, (), number, None, layers.packing_of(fields), names)
+        if adapter.layout == adapters.Layout.LIST:
             return CacheLayout(kind, children=tuple(map(self._describe, fields["caches"])))
-        layers.check_recurrent(fields, self._vectors)
+        layers.check_recurrent(cache, self._vectors)
         self._recurrent.append(cache)
-        return CacheLayout(kind, tuple(x if x is None else (x.shape, x.dtype) for x in fields["cache"]))
+        return CacheLayout(kind, tuple(x if x is None else (x.shape, x.dtype) for x in fields["cache"]), fields=names)
 
     def _group_of(self, fields: Fields) -> tuple[int, _Group]:
         offset, index = positions.read_counters(fields)

@@ -9,7 +9,7 @@ import mlx.core as mx
 
 from backend_cuda.compiler.frontend.opaque_ops import HiddenKeys
 from backend_cuda.compiler.ir.graph import MAX_TOKENS, Unsupported
-from backend_cuda.kv import quantized
+from backend_cuda.kv import adapters, quantized
 from backend_cuda.kv.layers import CacheLayout
 from backend_cuda.kv.positions import KVGroup
 
@@ -42,11 +42,11 @@ def build(layouts: Sequence[CacheLayout | None], make: Callable[[CacheLayout], A
 
 def for_kv(layout: CacheLayout, traced: TracedGroup, write: Write) -> "KVProxy":
     in_place = bool(traced.group.batch) and _counts_in_place(layout.kind)
-    return _class(KVProxy, layout.kind)(traced, write, in_place, layout.packing)
+    return _class(KVProxy, layout.kind)(layout, traced, write, in_place)
 
 
 def for_recurrent(layout: CacheLayout, states: list[mx.array | None]) -> "RecurrentProxy":
-    return _class(RecurrentProxy, layout.kind)(states)
+    return _class(RecurrentProxy, layout.kind)(layout, states)
 
 
 @cache
@@ -58,7 +58,8 @@ def _class(proxy: type, kind: type) -> type:
 @cache
 def _counts_in_place(kind: type) -> bool:
     """Say whether an update changes the very array that ``offset`` returned before it, as in mlx-lm 0.31."""
-    sample = kind(2, [0]) if "Rotating" in kind.__name__ else kind([0])
+    adapted = adapters.adapted_class(kind)
+    sample = adapted(2, [0]) if adapters.adapter_of(kind).layout == adapters.Layout.BATCH_ROTATING else adapted([0])
     before, row = sample.offset, mx.zeros((1, 1, 1, 1))
     sample.update_and_fetch(row, row)
     return sample.offset is before
@@ -67,15 +68,20 @@ def _counts_in_place(kind: type) -> bool:
 class _Proxy:
     """Refuses whatever it does not model, so that ``hasattr`` and ``getattr`` cannot take another branch unnoticed."""
 
-    _ABSENT: tuple[str, ...] = ("bits", "group_size", "max_size", "keep")
-
     def __new__(cls, *_: Any) -> "_Proxy":
         return object.__new__(cls)
 
+    def __init__(self, layout: CacheLayout) -> None:
+        unset = dict.fromkeys(adapters.adapter_of(layout.kind).unset)
+        vars(self).update(unset, _fields=layout.fields)
+
     def __getattr__(self, name: str) -> Any:
-        if name in self._ABSENT or name.startswith("__"):
+        if name not in vars(self)["_fields"]:
             raise AttributeError(name)
         raise Unsupported(f"the model reads a cache's '{name}'")
+
+    def __delattr__(self, name: str) -> None:
+        raise Unsupported(f"the model deletes a cache's '{name}'")
 
     def __setattr__(self, name: str, value: Any) -> None:
         if not (type(value) is HiddenKeys and value is vars(self).get(name)):
@@ -83,11 +89,12 @@ class _Proxy:
 
 
 class KVProxy(_Proxy):
-    def __init__(self, traced: TracedGroup, write: Write, in_place: bool, packing: tuple[int, int] | None) -> None:
+    def __init__(self, layout: CacheLayout, traced: TracedGroup, write: Write, in_place: bool) -> None:
+        _Proxy.__init__(self, layout)
         vars(self).update(_traced=traced, _write=write, _in_place=in_place, _count=traced.offset(), _buffers=None)
         if traced.group.window:
             vars(self).update(max_size=traced.group.window, keep=traced.group.keep)
-        if packing:
+        if packing := layout.packing:
             vars(self).update(group_size=packing[0], bits=packing[1])
 
     @property
@@ -113,7 +120,9 @@ class KVProxy(_Proxy):
         if hasattr(self, "bits"):
             new = [part for each in new for part in quantized.quantize(each, self.group_size, self.bits)]
         buffers = [self._write(number, rows) for number, rows in enumerate(new)]
-        vars(self).update(_buffers=buffers, keys=HiddenKeys(), _count=self._count.__iadd__(tokens))
+        count = self._count
+        count += tokens  # A batch's offsets are an array, which this changes in place.
+        vars(self).update(_buffers=buffers, keys=HiddenKeys(), _count=count)
         return self.keys_and_values()
 
     def keys_and_values(self) -> tuple[Any, ...]:
@@ -127,10 +136,10 @@ class KVProxy(_Proxy):
 
 
 class RecurrentProxy(_Proxy):
-    _ABSENT = (*_Proxy._ABSENT, "keys")
     lengths = None
 
-    def __init__(self, states: list[mx.array | None]) -> None:
+    def __init__(self, layout: CacheLayout, states: list[mx.array | None]) -> None:
+        _Proxy.__init__(self, layout)
         vars(self).update(cache=states)
 
     def advance(self, tokens: int) -> None:

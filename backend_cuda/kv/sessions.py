@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from backend_cuda.kv import layers, positions, watches
+from backend_cuda.kv import adapters, layers, positions, watches
 from backend_cuda.kv.layers import CacheLayout, Spec, states_of
-from backend_cuda.kv.positions import KVPosition, buffers_of, fields_of
+from backend_cuda.kv.positions import KVPosition, Vectors, buffers_of, fields_of
 from backend_cuda.kv.watches import Flight, Watch
 
 
@@ -49,8 +49,8 @@ class Session:
         leaves = layers.supported_leaves(caches)
         self.purpose = (list(map(id, caches)), tokens, rounded)
         self.tokens = tokens
-        batches = {len(x) if x.ndim else 0 for cache in leaves for x in _arrays(fields_of(cache))}
-        is_batched = not any(type(cache).__name__ in layers.UNBATCHED_KV for cache in leaves)
+        batches = {len(x) if x.ndim else 0 for x in layers.arrays_of(caches)}
+        is_batched = not any(adapters.layout_of(cache) in adapters.UNBATCHED_KV for cache in leaves)
         self.sequences = max(batches, default=1)
         self._rounded = rounded and len(batches) == 1 and is_batched
         self.repeats = positions.rounded_up(self.sequences) - self.sequences if self._rounded else 0
@@ -69,20 +69,20 @@ class Session:
         self.signature = repr((self.layouts, self.groups))
         """Equal for sessions that one program can serve. Text, because Python remembers its hash."""
 
-    def _describe(self, cache: Any, vectors: dict[int, tuple[int, ...]]) -> CacheLayout | None:
+    def _describe(self, cache: Any, vectors: Vectors) -> CacheLayout | None:
         if cache is None:
             return None
         kind, fields, reference = type(cache), fields_of(cache), weakref.ref(cache)
-        if kind.__name__ in layers.KV:
+        if adapters.layout_of(cache) in adapters.KV:
             position = positions.read_position(cache, vectors, self.tokens, self._rounded)
             return self._describe_kv(cache, position)
-        if kind.__name__ == "CacheList":
+        if adapters.layout_of(cache) == adapters.Layout.LIST:
             self._members.append(_Member(reference, None, ()))
             return CacheLayout(kind, children=tuple(self._describe(child, vectors) for child in fields["caches"]))
-        layers.check_recurrent(fields, vectors)
+        layers.check_recurrent(cache, vectors)
         states = tuple(x if x is None else (self.padded(x).shape, x.dtype) for x in fields["cache"])
         self._members.append(_Member(reference, None, states))
-        return CacheLayout(kind, states)
+        return CacheLayout(kind, states, fields=layers.field_names(fields))
 
     def _describe_kv(self, cache: Any, position: KVPosition) -> CacheLayout:
         fields = fields_of(cache)
@@ -92,7 +92,7 @@ class Session:
         batch = position.group.batch
         specs = tuple(((batch or len(x), x.shape[1], 0, x.shape[3]), x.dtype) for x in buffers_of(fields))
         self._members.append(_Member(weakref.ref(cache), self._positions[group], specs))
-        return CacheLayout(type(cache), specs, group, packing=layers.packing_of(fields))
+        return CacheLayout(type(cache), specs, group, None, layers.packing_of(fields), layers.field_names(fields))
 
     def padded(self, x: mx.array) -> mx.array:
         """Repeat the last sequence's part of ``x``."""
@@ -100,11 +100,6 @@ class Session:
 
     def unpadded(self, x: mx.array) -> mx.array:
         return x[: self.sequences] if self.repeats else x
-
-    def slots(self, count: int) -> list[int]:
-        """Return the slots of ``count`` arrays that follow the session's own."""
-        first = self._buffers + len(self.stacks) + sum(2 for group in self.groups if group.batch)
-        return list(range(first, first + count))
 
     @property
     def offset(self) -> int | None:
@@ -199,8 +194,3 @@ def unstacked(specs: Iterable[Spec], stacks: Iterable[mx.array]) -> dict[Spec, I
         return (stack[i : i + 1].squeeze(0) for i in range(len(stack)))
 
     return dict(zip(specs, map(rows, stacks), strict=False))
-
-
-def _arrays(fields: dict[str, Any]) -> list[mx.array]:
-    found = buffers_of(fields) if fields.get("keys") is not None else states_of(fields)
-    return [x for x in found if isinstance(x, mx.array)]

@@ -55,6 +55,8 @@ def trace_prompt(
             _TracedGroup(group._replace(tokens=TOKENS), kv_axis.SIZES[i], *integers[1 + 2 * i : 3 + 2 * i])
             for i, group in enumerate(session.groups)
         ]
+        for each in groups:
+            kv_axis.set_length(each.size, (each.next_row if each.group.window else each.seen) + TOKENS)
         kv, recurrent = list[proxies.KVProxy](), list[proxies.RecurrentProxy]()
 
         def make(layout: CacheLayout) -> Any:

@@ -1,6 +1,6 @@
 """Notice when anyone else uses a cache that compiled programs are running on.
 
-The shim reports every access to a watched cache to :func:`touch`, which first has the session write everything back.
+Every access to a watched cache is reported to :func:`touch`, which first has the session write everything back.
 
 Programs write into KV buffers in place, which is safe only while nothing else can see them. So a buffer is copied
 unless a program made it, and either nobody has asked the cache for it since, or all who did have let go of it.
@@ -98,6 +98,29 @@ def _references(holder: Any, key: Any) -> int:
 
 
 _ONE_REFERENCE = _references([object()], 0)
+
+
+def reporting(original: Callable[..., Any], is_setter: bool) -> Callable[..., Any]:
+    """Wrap ``__getattribute__`` or ``__setattr__`` of a class of caches."""
+    attribute = object.__getattribute__
+
+    def get(self: Any, name: str) -> Any:
+        if ATTRIBUTE in attribute(self, "__dict__"):
+            touch(self, name, setting=False)
+        return original(self, name)
+
+    def put(self: Any, name: str, value: Any) -> None:
+        if ATTRIBUTE in attribute(self, "__dict__"):
+            touch(self, name, setting=True)
+        original(self, name, value)
+
+    return put if is_setter else get
+
+
+def report_access(kind: type) -> None:
+    """Have a class of the user's report as the shim has the built-in ones do. That is idle while none is watched."""
+    for name in ("__getattribute__", "__setattr__"):
+        setattr(kind, name, reporting(getattr(kind, name), is_setter=name == "__setattr__"))
 
 
 def touch(cache: Any, name: str, setting: bool) -> None:

@@ -1,32 +1,38 @@
-"""Send the calls of mlx-lm's models to the engine, and tell it what would make a program stale."""
+"""Send the calls of modules to the engine, and tell it what would make a program stale."""
 
 from collections.abc import Callable
 from functools import wraps
+from types import FunctionType
 from typing import Any
 
 from edge0_cuda_shims.changes import on_deactivate
 from edge0_cuda_shims.patch import Patch
 
 _IN_PLACE = "setitem iadd isub imul itruediv ifloordiv imod imatmul ipow iand ior ixor ilshift irshift"
+_CONTAINERS = ("mlx.nn.layers.containers", "mlx.nn.layers.transformer")
+"""MLX's other layers are too small to be compiled, so their calls are spared the hook."""
+_CACHES = ("mlx_lm.models.cache", "mlx_vlm.models.cache", "mlx_audio.lm.models.cache")
 
 
 def _hook_model(kind: type) -> None:
-    """``custom_model`` is what mlx-lm calls the model file that a checkpoint brings along."""
     module, call = kind.__module__, vars(kind).get("__call__")
-    if not (call and kind.__name__ == "Model" and (module.startswith("mlx_lm.models.") or module == "custom_model")):
+    if type(call) is not FunctionType or (module.startswith("mlx.nn.") and module not in _CONTAINERS):
         return
-    from backend_cuda.engine.dispatch import call_model
+    from backend_cuda.engine.modules import call_module
 
     @wraps(call)
-    def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return call_model(call, self, args, kwargs)
+    def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return call_module(call, self, args, kwargs)
 
     kind.__call__ = __call__  # type: ignore[method-assign]
     on_deactivate(lambda: setattr(kind, "__call__", call))
 
 
 def _init_subclass(original: Any) -> Any:
-    """Hook the model classes that exist, and those to come."""
+    """Hook the classes of modules that exist, and those to come."""
+    from backend_cuda.kv import watches
+
+    on_deactivate(watches.expose_all)
     base = original.__self__
     found, known = [base], set()
     while found:
@@ -57,22 +63,9 @@ def _reporting_writes(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _reporting_access(original: Callable[..., Any]) -> Callable[..., Any]:
-    from backend_cuda.kv.watches import ATTRIBUTE, expose_all, touch
+    from backend_cuda.kv import watches
 
-    on_deactivate(expose_all)
-    attribute = object.__getattribute__
-
-    def get(self: Any, name: str) -> Any:
-        if ATTRIBUTE in attribute(self, "__dict__"):
-            touch(self, name, setting=False)
-        return original(self, name)
-
-    def put(self: Any, name: str, value: Any) -> None:
-        if ATTRIBUTE in attribute(self, "__dict__"):
-            touch(self, name, setting=True)
-        original(self, name, value)
-
-    return put if original.__name__ == "__setattr__" else get
+    return watches.reporting(original, is_setter=original.__name__ == "__setattr__")
 
 
 def _load_weights(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -92,6 +85,9 @@ PATCHES = [
     *(Patch("mlx.core", f"array.__{name}__", _reporting_writes) for name in _IN_PLACE.split()),
     Patch("mlx.nn.layers.base", "Module.__init_subclass__", _init_subclass),
     Patch("mlx.nn.layers.base", "Module.load_weights", _load_weights),
-    Patch("mlx_lm.models.cache", "_BaseCache.__getattribute__", _reporting_access),
-    Patch("mlx_lm.models.cache", "_BaseCache.__setattr__", _reporting_access),
+    *(
+        Patch(module, f"_BaseCache.{name}", _reporting_access)
+        for module in _CACHES
+        for name in ("__getattribute__", "__setattr__")
+    ),
 ]

@@ -41,6 +41,7 @@ def test_another_branch(twins, position, dtype):
 @pytest.mark.parametrize(("name", "layers"), [("llama", slice(1)), ("llama", slice(1, 2)), ("qwen3_moe", slice(2))])
 def test_another_result_with_no_branch(twins, name, layers, dtype):
     pair = positioned(twins, lambda offset: offset * (type(offset) is int), dtype, name, layers)
+    pair.tolerance = 0.05  # The layers that it leaves alone are compiled.
     assert pair.decode(3) == 0
     assert pair.reasons() == ["declined: its result differs from the real step's"]
 

@@ -15,7 +15,7 @@ from mlx_lm.tuner.utils import linear_to_lora_layers
 from oracle import exact
 
 DECLINED = {
-    *("afm7", "deepseek_v32", "glm_moe_dsa", "phi3small"),  # They use a cache's length in Python.
+    *("deepseek_v32", "glm_moe_dsa", "phi3small"),  # They use a cache's length in Python.
     *("dbrx", "gpt_bigcode"),  # They read a value in Python.
     *("deepseek_v41", "llama4"),  # They have caches of their own.
     "gemma3n",  # It assigns to its weights at every step.
@@ -23,7 +23,7 @@ DECLINED = {
 }
 PROMPTS_DECLINED = DECLINED | {
     *("bailing_hybrid", "bailing_moe_linear", "jamba", "mamba", "recurrent_gemma"),  # They loop over tokens in Python.
-    *("longcat_flash_ngram", "mistral4"),  # They use a length in Python.
+    "longcat_flash_ngram",  # It uses a length in Python.
     "plamo3",  # Its first call changes Python state.
 }
 

@@ -149,11 +149,14 @@ def test_a_change_to_the_model_is_seen(fresh):
 
 def test_each_call_that_runs_op_by_op_says_why(fresh):
     model = tiny_models.build("llama")
-    model(tiny_models.tokens(1, 5))
+    mx.grad(lambda x: model(tiny_models.tokens(1, 5)).sum() * x)(mx.array(1.0))
     model(tiny_models.tokens(2, 5), cache=make_prompt_cache(model))
     model(tiny_models.tokens(2, 1), cache=make_prompt_cache(model))
     counters = backend_cuda.stats()
-    assert counters["prompt"] == {"declined: a call with no cache": 1, "declined: a prompt of several sequences": 1}
+    assert counters["prompt"] == {
+        "declined: a call inside mx.compile, mx.grad or another transformation": 1,
+        "declined: a prompt of several sequences": 1,
+    }
     assert counters["step"] == {"declined: an empty cache": 1}
 
 

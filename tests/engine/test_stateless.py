@@ -10,9 +10,7 @@ import tiny_models
 from oracle import exact, normal
 from twins import Twins
 
-from backend_cuda.engine import dispatch
-from backend_cuda.engine.prompt_call import Prompt
-from backend_cuda.engine.trees import arrays_in
+from backend_cuda.engine.trees import Arguments
 
 pytestmark = pytest.mark.usefixtures("uncompiled")
 
@@ -54,27 +52,20 @@ class Function(nn.Module):
         return self.function(self, self.linear(x), *others)
 
 
-def compiled(module, *args):
-    first = args[0]
-    sequences, tokens = (
-        (1, len(first)) if first.ndim == 2 and mx.issubdtype(first.dtype, mx.floating) else first.shape[:2]
-    )
-    function = type(module).__call__.__get__(module)
+@pytest.fixture(autouse=True)
+def any_size(monkeypatch):
+    monkeypatch.setattr("backend_cuda.engine.modules.MIN_LAYERS", 1)
 
-    def otherwise(why):
-        dispatch.count("prompt", why)
-        return function(*args)
 
-    return dispatch._serve(
-        dispatch.steps_of(module), lambda: Prompt(function, args, {}, tokens, None, sequences), (module,), otherwise
-    )
+def arrays_in(result):
+    return Arguments(result, {}).arrays
 
 
 def check(module, *args, tolerance=1e-4):
     """Return whether the call was replayed."""
     mx.eval(module.eval().parameters(), args)
     before = Twins.counted("replays", "prompt")
-    got = list(map(exact, arrays_in(compiled(module, *args))))
+    got = list(map(exact, arrays_in(module(*args))))
     with tiny_models.on_the_cpu():
         wide = copy.deepcopy(module)
         wide.set_dtype(mx.float32)

@@ -281,6 +281,11 @@ def attending(twins, use):
         lambda x, k, v, _: (x @ k.swapaxes(2, 3) + 1) @ mx.exp(mx.repeat(v, 2, axis=1)[..., :3]),
         lambda x, k, v, _: mx.logsumexp(x @ k.swapaxes(2, 3), axis=-1) * k.shape[-1] * (k.shape == v.shape),
         lambda x, k, v, cache: x * cache.offset * isinstance(cache, lm.KVCache),
+        lambda x, k, v, _: x * (k.shape[2] - 1) / (k + v).size,
+        lambda x, k, v, _: x if k.shape[2] < 6 else -x,
+        lambda x, k, v, cache: x * mx.arange(cache.offset - 1, cache.offset + 2).sum(),
+        lambda x, k, v, cache: x * mx.arange(99.0)[None, cache.offset : cache.offset + 1],
+        lambda x, k, v, cache: (x @ k.swapaxes(2, 3) + mx.arange(cache.offset))[..., : k.shape[2]] @ v,
     ],
 )
 def test_attention_by_hand_ignores_unused_rows(twins, use):
@@ -290,9 +295,11 @@ def test_attention_by_hand_ignores_unused_rows(twins, use):
 @pytest.mark.parametrize(
     ("use", "reason"),
     [
-        (lambda x, k, v, _: x * (k.shape[2] - 1), "length of a cache in Python"),
-        (lambda x, k, v, _: x if k.shape[2] < 6 else -x, "length of a cache in Python"),
-        (lambda x, k, v, _: x / (k + v).size, "length of a cache in Python"),
+        (lambda x, k, v, _: sum(x for _ in range(k.shape[2])), "length of a cache in Python"),
+        (
+            lambda x, k, v, _: x * sum(k.shape[2] > i for i in range(99) if i < k.shape[2]),
+            "length of a cache in Python",
+        ),
         (lambda x, k, v, _: x * len(k[0, 0]), "length of a cache in Python"),
         (lambda x, k, v, _: k.mean(2), "along the length"),
         (lambda x, k, v, _: k[:, :, -1], "along the length"),

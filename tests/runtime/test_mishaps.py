@@ -15,7 +15,7 @@ from oracle import exact
 from processes import TESTS, python
 
 import backend_cuda
-from backend_cuda.engine import dispatch
+from backend_cuda.engine import modules
 from backend_cuda.runtime import last_error
 
 GENERATING = """
@@ -169,7 +169,7 @@ def test_a_step_that_runs_out_of_memory_can_be_repeated(backend):
         cache = tiny_models.prefilled(model)
         for i in range(6):
             if i == failing:
-                [(_, program)] = dispatch.steps_of(model).programs.values()
+                [(_, program)] = modules.steps_of(model).programs.values()
                 with mock.patch.object(program, "runner", side_effect=MemoryError), pytest.raises(MemoryError):
                     model(tiny_models.tokens(1, 1), cache=cache)
             yield exact(model(tiny_models.tokens(1, 1, i), cache=cache))

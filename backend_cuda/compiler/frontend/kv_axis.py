@@ -1,18 +1,20 @@
 """The axis of a KV cache whose length changes at every step.
 
-A trace gives that axis a size that no real axis has, which shows where it goes. Python code that uses the size, and
-any op whose result would depend on the unused rows, make the step ``Unsupported``.
+A trace gives that axis a size that no real axis has, which shows where it goes. Python code gets a
+``TracedInt`` for it. Any op whose result would depend on the unused rows makes the step ``Unsupported``.
 """
 
 import sys
+import threading
 from collections.abc import Container, Mapping, Sequence
 from math import inf, prod
 from types import FrameType
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
 from backend_cuda.compiler.frontend import token_axis
+from backend_cuda.compiler.frontend.integers import TracedInt, distance
 from backend_cuda.compiler.ir.analysis import LAYOUT
 from backend_cuda.compiler.ir.builder import Builder
 from backend_cuda.compiler.ir.graph import Node, Op, Unsupported, walk
@@ -30,27 +32,36 @@ class Bounds(NamedTuple):
     """The integer that counts the rows in use."""
 
 
-class _Hidden:
-    """Stands for a cache's length in ``array.shape``. It may be unpacked, and compared with itself."""
+class _Lengths(threading.local):
+    def __init__(self) -> None:
+        self.by_size: dict[int, TracedInt] = {}
 
-    def __init__(self, size: int) -> None:
-        self._size = size
 
-    def __eq__(self, other: object) -> bool:
-        return (isinstance(other, _Hidden) and other._size == self._size) or self._refuse()
+_lengths = _Lengths()
 
-    def _refuse(self, *_: Any) -> NoReturn:
-        raise Unsupported("the model uses the length of a cache in Python")
 
-    __bool__ = __index__ = __hash__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __floordiv__ = __truediv__ = __mod__ = _refuse
+def set_length(size: int, length: TracedInt) -> None:
+    """Have ``array.shape`` give ``length`` in place of ``size``, until :func:`forget_lengths`."""
+    _lengths.by_size[size] = length
+
+
+def forget_lengths() -> None:
+    _lengths.by_size.clear()
+
+
+def size_of(length: Any) -> int | None:
+    """Return the size that stands for ``length``, if it is that of a cache's axis."""
+    own = (size for size, each in _lengths.by_size.items() if each is length)
+    equal = (size for size, each in _lengths.by_size.items() if distance(each, length) == 0)
+    return next(own, None) or next(equal, None)
 
 
 def _shape(array: mx.array, caller: FrameType) -> tuple[Any, ...]:
     shape = true_shape(array)
     if not shape or max(shape) < token_axis.SEQUENCES:
         return shape
-    return tuple(_Hidden(size) if size in SIZES else token_axis.as_seen_by(caller, size) for size in shape)
+    lengths = _lengths.by_size
+    return tuple(lengths[size] if size in lengths else token_axis.as_seen_by(caller, size) for size in shape)
 
 
 def _len(array: mx.array) -> int:
@@ -70,14 +81,26 @@ HIDING = {
 """What replaces attributes of ``mx.array`` during a trace. Ordinary arrays see no difference."""
 
 
-def only_attention_reduces(outputs: Sequence[Node]) -> bool:
-    """Say whether a kernel can compute all that is as long as a cache row by row, where attention reads it."""
-    inline = (Op.INPUT, Op.IOTA, Op.CACHE_WRITE, Op.MAP, Op.CAST, Op.DEQUANTIZE, *LAYOUT)
+def read_only_by_attention(outputs: Sequence[Node]) -> set[int]:
+    """Return the sizes along which a kernel can compute everything row by row, where attention reads it.
+
+    Each is that of buffers which are read only through their writes, and whose heads and rows no reshape merges.
+    """
+    inline = (Op.INPUT, Op.IOTA, Op.MAP, Op.CAST, Op.DEQUANTIZE, Op.ATTENTION, *LAYOUT)
+    written, others = set[int](), {size for node in outputs if node.op != Op.CACHE_WRITE for size in node.shape}
+    grown: dict[int, int] = {}
     for node in walk(outputs):
-        is_long = any(size in SIZES for each in (node, *node.inputs) for size in each.shape)
-        if is_long and node.op not in (*inline, Op.ATTENTION):
-            return False
-    return True
+        if node.op == Op.CACHE_WRITE:
+            written.add(node.shape[2])
+            grown[node.inputs[0].shape[2]] = node.shape[2]
+            continue
+        splits_rows = node.op == Op.RESHAPE and node.inputs[0].shape[-1:] != node.shape[-1:]
+        for each in node.inputs:
+            if node.op not in inline or each.op == Op.INPUT or (splits_rows and each.op == Op.CACHE_WRITE):
+                others.update(each.shape)
+        if node.op not in inline:
+            others.update(node.shape)
+    return written - others - {grown[size] for size in others if size in grown}
 
 
 def resolve(outputs: Sequence[Node], bounds: Mapping[int, Bounds]) -> list[Node]:
@@ -106,9 +129,6 @@ def resolve(outputs: Sequence[Node], bounds: Mapping[int, Bounds]) -> list[Node]
                 raise Unsupported(f"{node.op} along the length of a cache")
         shape = tuple(bounds[size].capacity if size in bounds else size for size in node.shape)
         done[node] = b.node(node.op, inputs, shape, node.dtype, **attrs) if node.op != Op.WEIGHT else node
-    for node in outputs:
-        if node.op != Op.CACHE_WRITE and any(size in bounds for size in node.shape):
-            raise Unsupported("a result as long as a cache")
     return [done[node] for node in outputs]
 
 

@@ -17,14 +17,17 @@ import mlx.core as mx
 import numpy as np
 
 from backend_cuda.compiler import streaming
-from backend_cuda.compiler.frontend import buffer_protocol, kv_axis, latent, token_axis
+from backend_cuda.compiler.frontend import buffer_protocol, indexing, kv_axis, latent, token_axis
+from backend_cuda.compiler.frontend.integers import TracedInt
+from backend_cuda.compiler.ir.builder import resized
 from backend_cuda.compiler.ir.graph import MAX_TOKENS, Op, Unsupported
 from backend_cuda.ops import gated_delta
 from backend_cuda.ops.formats import NVFP4_RANGE, Format, cast, format_of
 from backend_cuda.runtime import stock
 from backend_cuda.runtime.replacement import Replacement, replacing
+from backend_cuda.runtime.tracing import record_of
 
-_stock_arange = mx.arange
+_stock_arange, _stock_concatenate = mx.arange, mx.concatenate
 
 LOCK = threading.RLock()
 """Held while MLX's functions are swapped."""
@@ -37,6 +40,7 @@ class _Recording(threading.local):
     tags: list[Tag]
     fetcher: streaming.Fetcher
     expansions: latent.Expansions
+    appenders: dict[int, tuple[mx.array, Callable[[mx.array, int], mx.array]]]
 
 
 _recording = _Recording()
@@ -52,13 +56,16 @@ def recording(marker: mx.array, tags: list[Tag]) -> Iterator[None]:
     """
     with LOCK, buffer_protocol.raising(), ExitStack() as stack:
         functions = [(o, name, _either(new, getattr(o, name))) for o, name, new in swaps() if _is_genuine(o, name)]
+        functions += [(owner, name, replacing(old := getattr(owner, name), wrap(old))) for owner, name, wrap in wraps()]
         for owner, name, new in (*functions, *((mx.array, *item) for item in kv_axis.HIDING.items())):
             stack.callback(setattr, owner, name, vars(owner)[name])
             setattr(owner, name, new)
         _recording.marker, _recording.tags = marker, tags
         _recording.fetcher = streaming.source.new_fetcher(_emit)
         _recording.expansions = latent.Expansions()
+        _recording.appenders = {}
         stack.callback(vars(_recording).clear)
+        stack.callback(kv_axis.forget_lengths)
         yield
 
 
@@ -91,6 +98,8 @@ def swaps() -> Iterator[tuple[Any, str, Callable[..., Any]]]:
     yield mx, "gather_qmm", _gather_qmm
     yield mx, "dequantize", _dequantize
     yield mx, "arange", _arange
+    yield mx, "concatenate", _concatenate
+    yield mx, "concat", _concatenate
     yield mx, "contiguous", lambda x, *_, **__: mx.stop_gradient(x)
     yield mx, "depends", _depends
     yield mx.fast, "rms_norm", _rms_norm
@@ -101,6 +110,14 @@ def swaps() -> Iterator[tuple[Any, str, Callable[..., Any]]]:
     for models in ("mlx_lm.models", "mlx_vlm.models", "mlx_audio.lm.models"):
         if switch_layers := sys.modules.get(f"{models}.switch_layers"):
             yield switch_layers, "_gather_sort", _unsorted
+
+
+def wraps() -> Iterator[tuple[Any, str, Callable[[Callable[..., Any]], Callable[..., Any]]]]:
+    """These keep their meaning, whoever has replaced them, and also take a ``TracedInt``."""
+    yield mx.array, "__getitem__", indexing.with_slices
+    yield mx.array, "reshape", indexing.with_sizes
+    for name in ("reshape", "broadcast_to", "zeros", "ones"):
+        yield mx, name, indexing.with_sizes
 
 
 def _emit(op: Op, operands: Sequence[mx.array | None], shape: Sequence[int], dtype: mx.Dtype, **attrs: Any) -> mx.array:
@@ -122,9 +139,22 @@ def _depends(inputs: Any, dependencies: Any) -> Any:
     return inputs if type(inputs) is HiddenKeys else _stock_depends(inputs, dependencies)
 
 
-def cache_write(buffer: mx.array, row: mx.array, position: mx.array, sequences: mx.array) -> mx.array:
+def cache_write(buffer: mx.array, row: mx.array, position: mx.array, sequences: mx.array, size: int) -> mx.array:
+    """``size`` stands for the rows in use afterwards."""
     operands = (buffer, row.astype(buffer.dtype), position, sequences)
-    return _emit(Op.CACHE_WRITE, operands, kv_axis.true_shape(buffer), buffer.dtype)
+    return _emit(Op.CACHE_WRITE, operands, resized(kv_axis.true_shape(buffer), 2, size), buffer.dtype)
+
+
+def on_append(array: mx.array, append: Callable[[mx.array, int], mx.array]) -> None:
+    """Have ``mx.concatenate([array, rows], axis)`` give ``append(rows, axis)``."""
+    _recording.appenders[record_of(array)] = array.__copy__(), append  # The copy keeps the record its own.
+
+
+def _concatenate(arrays: Sequence[Any], axis: int | None = 0) -> mx.array:
+    is_pair = len(arrays) == 2 and all(isinstance(each, mx.array) for each in arrays)
+    if is_pair and axis is not None and (found := _recording.appenders.get(record_of(arrays[0]))):
+        return found[1](arrays[1], axis % arrays[0].ndim)
+    return _stock_concatenate(arrays, axis)
 
 
 def kv_append(rows: mx.array, position: mx.array, length: int, slot: int) -> mx.array:
@@ -247,6 +277,8 @@ def _dequantize(
 
 def _arange(*args: Any, **kwargs: Any) -> mx.array:
     """Unlike MLX's other functions, it takes no subclass of ``int``."""
+    if TracedInt in map(type, args):
+        return indexing.arange(*args, **kwargs)
     counted = [type(x) is token_axis.Length for x in args]
     values = _stock_arange(*(x.traced if own else x for x, own in zip(args, counted, strict=True)), **kwargs)
     if any(counted) and values.size > token_axis.MAX_EXTRA and not token_axis.parse(values.size):

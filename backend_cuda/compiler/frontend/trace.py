@@ -10,12 +10,13 @@ import mlx.core as mx
 
 from backend_cuda.compiler import collectives
 from backend_cuda.compiler.frontend import opaque_ops
+from backend_cuda.compiler.frontend.integers import TracedInt
 from backend_cuda.compiler.frontend.lowering import Primitive, lower
 from backend_cuda.compiler.ir.builder import Builder
 from backend_cuda.compiler.ir.graph import Node, Op, Unsupported, walk
 from backend_cuda.runtime import stock
 
-Function = Callable[[list[mx.array], list[mx.array]], Sequence[mx.array]]
+Function = Callable[[list[mx.array], list[TracedInt]], Sequence[mx.array]]
 
 
 def trace(function: Function, arrays: Sequence[mx.array], integers: int = 0) -> list[Node]:
@@ -28,7 +29,8 @@ def trace(function: Function, arrays: Sequence[mx.array], integers: int = 0) -> 
 
     def traced(marker: mx.array, *inputs: mx.array) -> list[mx.array]:
         with opaque_ops.recording(marker, tags), collectives.tracing():
-            return list(function(list(inputs[: len(arrays)]), list(inputs[len(arrays) :])))
+            numbers = [TracedInt(x, slot) for slot, x in enumerate(inputs[len(arrays) :])]
+            return list(function(list(inputs[: len(arrays)]), numbers))
 
     examples = [mx.array(0), *(mx.zeros(x.shape, x.dtype) for x in arrays), *(mx.array(0) for _ in range(integers))]
     try:

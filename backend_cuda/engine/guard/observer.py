@@ -10,7 +10,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
-from functools import lru_cache
+from functools import lru_cache, partial
 from importlib.util import resolve_name
 from types import CodeType, FrameType
 from typing import Any
@@ -20,14 +20,14 @@ import mlx.core as mx
 from backend_cuda.compiler.frontend import opaque_ops
 from backend_cuda.compiler.ir.graph import Unsupported
 from backend_cuda.engine.guard.reads import Reads, is_followed, layer_class
-from backend_cuda.kv import layers
+from backend_cuda.kv import adapters
 from backend_cuda.runtime.tracing import transforming
 
 _BY_NAME, _TEST = ("getattr", "hasattr", "setattr"), "isinstance"
 _BY_KEY, _WHOLE = ("__getitem__", "get"), ("items", "values", "copy")
 _IMPORTER = ("importlib._bootstrap", "_frozen_importlib")
 _COMMON = sys.stdlib_module_names | {"numpy"}
-_LIBRARIES = _COMMON | {"mlx", "mlx_lm"}
+_LIBRARIES = _COMMON | {"mlx", "mlx_lm", "mlx_vlm"}
 """Their code may take other branches in a trace, as mlx-lm's does for a batch's offsets. Each is tested for that."""
 _PATH_SLACK = 20_000  # Instructions that a function may run in a trace, beyond a multiple of the real call's longest.
 
@@ -41,11 +41,14 @@ class Observer:
     def __init__(self, roots: Sequence[Any], ignore: Collection[str]) -> None:
         self.reads, self._roots = Reads(ignore), roots
         self.refusal: str | None = None
+        self.has_given_up = False
+        self.extended: dict[int, int] = {}
+        """By the id of an array that the real call concatenated another onto, the axis."""
         self.longest_path = sys.maxsize
         """The most instructions that one function may run."""
         self._longest_real_path = 0
         self._real, self._traced = Paths(), Paths()
-        self._paths, self._undo = self._real, ExitStack()
+        self._paths, self._undo, self._swaps = self._real, ExitStack(), ExitStack()
         layer = layer_class()
         self._known = {getattr(layer, name).__code__ for name in ("__getattr__", "__setattr__", "__delattr__")}
 
@@ -79,18 +82,31 @@ class Observer:
                 gc.disable()
                 undo.callback(gc.enable)
             if self.note(self._begin):
-                _report_hidden_arguments(undo)
+                undo.enter_context(self._swaps)
+                self._swap()
                 undo.callback(sys.settrace, None)
                 sys._getframe().f_trace_opcodes = True  # Python 3.12 looks for this in settrace.
                 sys.settrace(self._enter)
             return function()
 
+    def _swap(self) -> None:
+        _report_hidden_arguments(self._swaps)
+        for name in ("concatenate", "concat") if self._paths is self._real else ():
+            self._swaps.callback(setattr, mx, name, original := getattr(mx, name))
+            setattr(mx, name, partial(self._concatenate, original))
+
+    def _concatenate(self, original: Callable[..., mx.array], arrays: Any, axis: Any = 0, **options: Any) -> mx.array:
+        if type(arrays) in (list, tuple) and len(arrays) == 2 and axis is not None:
+            self.extended[id(arrays[0])] = axis
+        return original(arrays, axis, **options)
+
     def _begin(self) -> None:
         """Watch all that is about to be swapped, here or in the trace, as it is now."""
         for name in (*_BY_NAME, _TEST):
             self.reads.variable(vars(builtins), name, enter=False)
-        for module, name, _ in opaque_ops.swaps():
-            self.reads.variable(vars(module), name)
+        for module, name, _ in (*opaque_ops.swaps(), *opaque_ops.wraps()):
+            if module is not mx.array:  # The class is watched as a whole.
+                self.reads.variable(vars(module), name)
         self.reads.reach(mx, mx.fast, mx.array, layer_class(), *self.reads.hand_over(*self._roots))
 
     def note(self, method: Callable[..., None], *arguments: Any) -> bool:
@@ -105,6 +121,18 @@ class Observer:
             self._undo.close()  # The step may be about to wait for a thread that needs the lock.
         return not self.refusal
 
+    def give_up_if_impure(self, reason: str) -> bool:
+        """In the real call, stop following it if it has been refused, or has changed something so far."""
+        if not self.refusal:
+            self._swaps.close()  # The guard watches what is swapped.
+            if self.reads.guard.holds_so_far():
+                self._swap()
+                return False
+            self.refusal = reason
+            self._undo.close()
+        self.has_given_up = True
+        return True
+
     def returned(self, instructions: int) -> None:
         self._longest_real_path = max(self._longest_real_path, instructions)
 
@@ -114,7 +142,9 @@ class Observer:
             return None
         self.note(self.reads.call, code)
         is_optional = module.partition(".")[0] in _LIBRARIES or (self._paths is self._real and transforming())
-        frame.f_trace = follower = _Frame(self, code, None if is_optional else self._paths, module != layers.MODULE)
+        frame.f_trace = follower = _Frame(
+            self, code, None if is_optional else self._paths, module not in adapters.MODULES
+        )
         frame.f_trace_lines, frame.f_trace_opcodes = False, True
         return follower
 

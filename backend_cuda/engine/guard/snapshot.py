@@ -9,7 +9,7 @@ import gc
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
@@ -37,12 +37,16 @@ class _Watch:
     matters: Callable[[Any], bool] | None
     before: list[Any]
     addresses: bytes = b""
+    ignores_arrays: bool = False
 
     def relevant(self, contents: list[Any]) -> list[Any]:
         if self.matters is None:
-            return contents
+            return list(filter(self._counts, contents)) if self.ignores_arrays else contents
         pairs = zip(contents[::2], contents[1::2], strict=True)
-        return [each for pair in pairs if self.matters(pair[0]) for each in pair]
+        return [each for pair in pairs if self.matters(pair[0]) and self._counts(pair[1]) for each in pair]
+
+    def _counts(self, value: Any) -> bool:
+        return not (self.ignores_arrays and (value is None or isinstance(value, mx.array)))
 
     def holds(self, subject: Any) -> bool:
         return _all_same(self.relevant(self.before), self.relevant(_contents(subject, self.matters is not None)))
@@ -114,23 +118,33 @@ class Guard:
         else:
             self._arrays.add(array)
 
-    def seal(self, owner: Any) -> None:
+    def holds_so_far(self) -> bool:
+        """Say whether nothing has changed, while more is yet to be watched."""
+        return self._arrays_hold() and self._rest_holds(None) and all(x.holds(x.subject) for x in self._quiet)
+
+    def seal(self, owner: Any, ignores_arrays: bool = False) -> None:
         """Let go of ``owner``, and of all that did not come to matter."""
+        if ignores_arrays:
+            self._arrays, self._numpy = writes.WriteWatch(), []
         for watch in (*self._quiet, *self._busy):
+            watch.ignores_arrays = ignores_arrays
             watch.before = watch.relevant(watch.before)
             if watch.subject is owner:
-                self._own.append(_Watch(None, watch.matters, watch.before))
+                self._own.append(replace(watch, subject=None))
         self._quiet, self._busy = ([x for x in each if x.subject is not owner] for each in (self._quiet, self._busy))
         self._objects, self._keys, self._kept, self._addresses = [], _Keys([]), [], None
 
     def holds(self, owner: Any) -> bool:
         """Say whether nothing that matters has changed."""
-        if not self._arrays.intact or any(_state(array) != before for array, before in self._numpy):
+        if not self._arrays_hold():
             return False
         if self._is_quiet() and self._rest_holds(owner):
             return True
         with LOCK:  # Another thread's trace may have had functions swapped.
             return self._rest_holds(owner) and (self._is_quiet() or self._look_closely())
+
+    def _arrays_hold(self) -> bool:
+        return self._arrays.intact and all(_state(array) == before for array, before in self._numpy)
 
     def _is_quiet(self) -> bool:
         return self._addresses == _addresses(gc.get_referents(*self._objects)) and self._keys.hold()

@@ -5,9 +5,9 @@ from typing import Any
 
 import mlx.core as mx
 
-from backend_cuda.engine.call import CallKind
 from backend_cuda.engine.dispatch import call_step
 from backend_cuda.engine.history import WARMING_UP
+from backend_cuda.engine.step_call import CallKind
 from backend_cuda.engine.steps import Steps
 from backend_cuda.runtime.counters import count
 from edge0_cuda_shims.for_edge0 import prefill

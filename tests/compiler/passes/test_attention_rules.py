@@ -139,10 +139,13 @@ def test_a_prompt_of_any_length():
 
 def test_a_step_reads_its_cache_directly():
     def step(q, row, keys, values, position, sequences):
-        k, v = (mx.repeat(opaque_ops.cache_write(x, row, position, sequences), 2, axis=1) for x in (keys, values))
+        k, v = (
+            mx.repeat(opaque_ops.cache_write(x, row, position, sequences, kv_axis.true_shape(x)[2]), 2, axis=1)
+            for x in (keys, values)
+        )
         return [whisper(q, k, v)]
 
     buffer = mx.zeros((1, 2, kv_axis.SIZES[0], 16))
     outputs, [attention] = rewritten(step, [mx.zeros((1, 4, 1, 16)), mx.zeros((1, 2, 1, 16)), buffer, buffer], 2)
     assert [node.op for node in attention.inputs[:3]] == [Op.INPUT, Op.CACHE_WRITE, Op.CACHE_WRITE]
-    assert attention.attrs["scale"] == 0.25 and kv_axis.only_attention_reduces(outputs)
+    assert attention.attrs["scale"] == 0.25 and kv_axis.read_only_by_attention(outputs)

@@ -15,7 +15,7 @@ from twins import Twins
 from backend_cuda.compiler.prompt.eager import Eager
 from backend_cuda.compiler.prompt.launches import GemmLaunch
 from backend_cuda.compiler.prompt.row_kernel import RowKernel
-from backend_cuda.engine.dispatch import steps_of
+from backend_cuda.engine.modules import steps_of
 from backend_cuda.ops.thin import ThinProducts
 
 pytestmark = pytest.mark.usefixtures("uncompiled")

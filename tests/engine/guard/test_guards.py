@@ -16,7 +16,7 @@ from oracle import exact, normal
 
 import backend_cuda
 from backend_cuda.compiler.frontend.trace import trace
-from backend_cuda.engine import dispatch, history
+from backend_cuda.engine import history, modules
 
 pytestmark = pytest.mark.usefixtures("cpu")
 
@@ -188,7 +188,7 @@ def test_a_model_too_large_to_load_can_still_give_its_shapes(twins):
 def test_a_trace_on_one_thread_invalidates_nothing_on_another(twins):
     pair, inside, threads = twins("llama"), threading.Event(), []
     pair.decode(3)
-    steps = dispatch.steps_of(pair.model)
+    steps = modules.steps_of(pair.model)
 
     def check():
         inside.set()
@@ -265,7 +265,13 @@ def test_extra_state_and_outputs(twins):
 @pytest.mark.parametrize(
     "change", [lambda state: state.__setitem__(0, state[0] + 1), lambda state: state[0].__iadd__(1)]
 )
-def test_a_step_that_changes_its_arguments_runs_op_by_op(twins, change):
+def test_a_replay_changes_the_arguments_as_the_step_does(twins, change):
     step, state = backend_cuda.compile_step(lambda state: (change(state), state[0] * 2)[1]), [mx.zeros(1)]
     assert [step(state).item() for _ in range(5)] == [2, 4, 6, 8, 10]
-    assert twins.reasons() == ["declined: the step changes its arguments"]
+    assert state[0].item() == 5 and twins.counted("replays") == 5
+
+
+def test_a_step_that_widens_an_argument_runs_op_by_op(twins):
+    step, counts = backend_cuda.compile_step(lambda x: x.__iadd__(0.5) * 2), [mx.array([i]) for i in range(3)]
+    assert [step(x).item() for x in counts] == [1, 3, 5]
+    assert [x.item() for x in counts] == [0.5, 1.5, 2.5] and not twins.counted("replays")

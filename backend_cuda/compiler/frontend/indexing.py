@@ -1,0 +1,77 @@
+"""MLX's functions that take sizes or bounds, given a ``TracedInt`` for one."""
+
+from collections.abc import Callable
+from typing import Any
+
+import mlx.core as mx
+
+from backend_cuda.compiler.frontend import kv_axis
+from backend_cuda.compiler.frontend.integers import TracedInt, distance
+from backend_cuda.compiler.ir.graph import Unsupported
+
+Function = Callable[..., Any]
+
+
+def with_sizes(original: Function) -> Function:
+    """Let a function take the length of a cache's axis as a size."""
+
+    def plain(value: Any) -> Any:
+        if type(value) in (tuple, list):
+            return type(value)(map(plain, value))
+        return kv_axis.size_of(value) or value if type(value) is TracedInt else value
+
+    def function(*args: Any, **kwargs: Any) -> Any:
+        return original(*map(plain, args), **kwargs)
+
+    return function
+
+
+def arange(start: Any, stop: Any = None, step: Any = None, dtype: mx.Dtype | None = None) -> mx.array:
+    if stop is None:
+        start, stop = 0, start
+    if type(start) is int and start == 0 and type(stop) is TracedInt and (size := kv_axis.size_of(stop)):
+        values = mx.arange(size)
+    elif (count := distance(start, stop)) is not None:
+        values = mx.arange(count) + mx.array(start)
+    else:
+        raise Unsupported("a range whose length changes at each step")
+    if step not in (None, 1):
+        raise Unsupported("a range that starts at a position, and has a step")
+    return values.astype(dtype or mx.int32)
+
+
+def with_slices(getitem: Function) -> Function:
+    """Let indexing take ``[:length]`` of a cache's axis, and ``[offset : offset + n]`` of a table."""
+
+    def method(x: mx.array, key: Any) -> mx.array:
+        parts = list(key) if type(key) is tuple else [key]
+        for i, part in enumerate(parts):
+            if type(part) is slice and TracedInt in (type(part.start), type(part.stop)):
+                x, parts[i] = _sliced(x, _axis_of(parts, i, x.ndim), part), slice(None)
+                key = tuple(parts)
+        return getitem(x, key)
+
+    return method
+
+
+def _axis_of(parts: list[Any], index: int, axes: int) -> int:
+    if any(isinstance(part, mx.array) and part.dtype == mx.bool_ for part in parts):
+        raise Unsupported("indexing by a mask and by a position")
+    if any(part is Ellipsis for part in parts[:index]):
+        return axes - sum(part is not None for part in parts[index:])
+    return sum(part is not None for part in parts[:index])
+
+
+def _sliced(x: mx.array, axis: int, part: slice) -> mx.array:
+    size, count = kv_axis.true_shape(x)[axis], distance(part.start, part.stop)
+    if (
+        part.step is None
+        and type(part.start) is not TracedInt
+        and not part.start
+        and kv_axis.size_of(part.stop) == size
+    ):
+        return x
+    # Python would clip the slice. These comparisons keep the program to the positions where it does not.
+    if part.step is None and count is not None and size not in kv_axis.SIZES and part.start >= 0 and part.stop <= size:
+        return mx.take(x, arange(part.start, part.stop), axis)
+    raise Unsupported("a slice whose length changes at each step")

@@ -1,0 +1,105 @@
+"""Which classes of cache programs can hold, and in which of mlx-lm's layouts each keeps its fields."""
+
+from dataclasses import dataclass
+from enum import Enum
+from functools import cache
+from typing import Any
+
+from backend_cuda.compiler.ir.graph import Unsupported
+
+
+class Layout(Enum):
+    """Each value is the name of mlx-lm's class."""
+
+    KV = "KVCache"
+    ROTATING = "RotatingKVCache"
+    QUANTIZED = "QuantizedKVCache"
+    BATCH_KV = "BatchKVCache"
+    BATCH_ROTATING = "BatchRotatingKVCache"
+    RECURRENT = "ArraysCache"
+    LIST = "CacheList"
+
+
+UNBATCHED_KV = (Layout.KV, Layout.ROTATING, Layout.QUANTIZED)
+KV = (*UNBATCHED_KV, Layout.BATCH_KV, Layout.BATCH_ROTATING)
+
+MARKERS = {
+    Layout.KV: set(),
+    Layout.ROTATING: {"max_size", "keep", "_idx"},
+    Layout.QUANTIZED: {"bits"},
+    Layout.BATCH_KV: {"left_padding", "_idx"},
+    Layout.BATCH_ROTATING: {"left_padding", "max_size", "_idx"},
+    Layout.RECURRENT: {"left_padding", "cache"},
+    Layout.LIST: {"caches"},
+}
+"""The fields by which sessions tell the layouts apart. A cache may have none of another layout's."""
+ALL_MARKERS = set[str]().union(*MARKERS.values())
+
+
+@dataclass(frozen=True)
+class Adapter:
+    layout: Layout
+    unset: tuple[str, ...] = ()
+    """Fields that must be ``None`` for the cache to behave as mlx-lm's does."""
+    prompts_see_kept_rows: bool = False
+    """Whether a prompt that slides past the window still sees the first ``keep`` tokens. In mlx-lm it does not."""
+
+
+MODULES = ("mlx_lm.models.cache", "mlx_vlm.models.cache", "mlx_audio.lm.models.cache")
+"""Each has classes with mlx-lm's names, on a base class of its own."""
+
+_BUILT_IN = {(module, layout.value): Adapter(layout) for module in MODULES for layout in Layout} | {
+    ("mlx_vlm.models.cache", "ArraysCache"): Adapter(Layout.RECURRENT, unset=("_speculation",)),
+    ("mlx_vlm.models.cache", "RotatingKVCache"): Adapter(Layout.ROTATING, prompts_see_kept_rows=True),
+}
+_REPLACED = frozenset(
+    """
+    update_and_fetch keys_and_values make_mask advance empty keys values offset lengths left_padding
+    __getattribute__ __getattr__ __setattr__
+    """.split()  # noqa: SIM905
+)
+"""What a trace or a session does in the cache's place. A subclass that defines one of these means something else."""
+
+_registered: dict[type, Adapter] = {}
+_by_class: Any = cache  # mypy does not take a class to be hashable.
+
+
+def register(kind: type, like: str) -> None:
+    """Declare that a class keeps the fields of mlx-lm's class ``like``, and updates them as that does."""
+    names = [layout.value for layout in Layout]
+    if like not in names:
+        raise ValueError(f"[register_cache] `like` must be one of {', '.join(names)}, but is {like!r}.")
+    if not (isinstance(kind, type) and kind.__dictoffset__ and kind.__weakrefoffset__):
+        raise TypeError(f"[register_cache] Expected a class without __slots__, but got {kind!r}.")
+    _registered[kind] = Adapter(Layout(like))
+    is_cache.cache_clear()
+    adapter_of.cache_clear()
+
+
+@_by_class
+def is_cache(kind: type) -> bool:
+    """Say whether a class is a cache, even one that has no adapter."""
+    return any(
+        base in _registered or (base.__module__ in MODULES and "Cache" in base.__name__) for base in kind.__mro__
+    )
+
+
+@_by_class
+def adapter_of(kind: type) -> Adapter:
+    """Raises ``Unsupported`` if there is none."""
+    base = adapted_class(kind)
+    return _registered.get(base) or _BUILT_IN[base.__module__, base.__qualname__]
+
+
+def adapted_class(kind: type) -> type:
+    """Return the class itself, or the base class whose behaviour it keeps."""
+    for base in kind.__mro__:
+        if base in _registered or (base.__module__, base.__qualname__) in _BUILT_IN:
+            return base
+        if not _REPLACED.isdisjoint(vars(base)):
+            break
+    raise Unsupported(f"a cache of type {kind.__name__}")
+
+
+def layout_of(cache: object) -> Layout:
+    return adapter_of(type(cache)).layout
