@@ -8,45 +8,82 @@ import json
 import multiprocessing
 import os
 import time
-from collections import deque
+from collections import Counter, deque
+from contextlib import contextmanager
 from functools import partial
 from importlib.metadata import version
 from importlib.util import find_spec
 from multiprocessing.connection import wait
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
 TOLERANCE = 1e-3
 PROMPT, STEPS = 6, 4
+YES, BY_LAYER, NO = "yes", "by layer", "no"
 VLM, IMAGE = "vlm:", "+image"
 """``vlm:llava`` names mlx-vlm's architecture, and ``vlm:llava+image`` the same with an image in its prompt."""
 
 
 def _of_mlx_lm(name):
-    """Return how to build the model, and how to get its logits."""
+    """Return how to build the model, and how to get a sequence's logits and caches. Each seed has its own length."""
     import tiny_models
     from mlx_lm.models.cache import make_prompt_cache
     from oracle import exact
 
-    def logits(model):
+    def sequence(model, seed):
         cache = make_prompt_cache(model)
-        steps = [tiny_models.tokens(1, length, seed) for seed, length in enumerate([PROMPT] + [1] * STEPS)]
-        return np.concatenate([exact(model(tokens, cache=cache)) for tokens in steps], axis=1)
+        lengths = [PROMPT + seed] + [1] * STEPS
+        steps = [tiny_models.tokens(1, length, seed + number) for number, length in enumerate(lengths)]
+        return np.concatenate([exact(model(tokens, cache=cache)) for tokens in steps], axis=1), cache
 
-    return partial(tiny_models.build, name), logits
+    return partial(tiny_models.build, name), sequence
 
 
 def _of_mlx_vlm(name):
     import tiny_vlms
+    from mlx_vlm.models.cache import make_prompt_cache
     from oracle import exact
 
     name, image = name.removeprefix(VLM).removesuffix(IMAGE), name.endswith(IMAGE)
 
-    def logits(model):
-        return exact(tiny_vlms.logits(model, tiny_vlms.prompt(name, PROMPT + 1, image), STEPS))
+    def sequence(model, seed):
+        cache, prompt = make_prompt_cache(model.language_model), tiny_vlms.prompt(name, PROMPT + 1 + seed, image, seed)
+        return exact(tiny_vlms.logits(model, prompt, STEPS, prompt_cache=cache)), cache
 
-    return partial(tiny_vlms.build, name, image=image), logits
+    return partial(tiny_vlms.build, name, image=image), sequence
+
+
+def _leaves(caches):
+    """Return the identities of the caches, and of those inside each."""
+    found = set()
+    for cache in caches:
+        inner = cache if isinstance(cache, list | tuple) else getattr(cache, "caches", None)
+        found |= _leaves(inner) if inner else {id(cache)}
+    return frozenset(found - {id(None)})
+
+
+@contextmanager
+def _noting_runs(kind):
+    """Count how often programs of this kind of call run on each set of caches."""
+    runs, run = Counter(), kind.run
+
+    def noted(call, *args, **kwargs):
+        result = run(call, *args, **kwargs)
+        runs[_leaves(call.cache)] += 1
+        return result
+
+    with mock.patch.object(kind, "run", noted):
+        yield runs
+
+
+def _extent(runs, caches, least):
+    """Say whether one program served all the caches ``least`` times, or several did between them."""
+    served = [each for each, count in runs.items() if each and count >= least]
+    if not served or not _leaves(caches) <= frozenset().union(*served):
+        return NO
+    return YES if _leaves(caches) in served else BY_LAYER
 
 
 def examine(name):
@@ -54,27 +91,35 @@ def examine(name):
     import mlx.core as mx
 
     import backend_cuda
+    from backend_cuda.engine.prompt_call import Prompt
+    from backend_cuda.engine.step_call import Step
 
-    package, (build, logits) = ("mlx-vlm", _of_mlx_vlm(name)) if name.startswith(VLM) else ("mlx-lm", _of_mlx_lm(name))
+    package, (build, sequence) = (
+        ("mlx-vlm", _of_mlx_vlm(name)) if name.startswith(VLM) else ("mlx-lm", _of_mlx_lm(name))
+    )
     selected = os.environ["EDGE0_BACKEND"]
     model, twin = build(), build()
     mx.disable_compile()  # On the CPU it needs a C++ compiler, and seconds.
-    os.environ["EDGE0_STEP"] = "0"
-    with mx.stream(mx.cpu):
-        expected = logits(twin)
-    del os.environ["EDGE0_STEP"]
+    with mock.patch.dict(os.environ, EDGE0_STEP="0"), mx.stream(mx.cpu):
+        expected = [sequence(twin, seed)[0] for seed in range(2)]
     if selected == "cuda":
         mx.enable_compile()
+    first, _ = sequence(model, 0)
     backend_cuda.reset_stats()
-    error = np.abs(logits(model) - expected).max() / np.abs(expected).max()
-    counters, prompt = (backend_cuda.stats().get(section, {}) for section in ("step", "prompt"))
-    reasons = dict.fromkeys(key.removeprefix("declined: ") for key in (*counters, *prompt) if "declined" in key)
+    with _noting_runs(Step) as steps, _noting_runs(Prompt) as prompts:
+        second, caches = sequence(model, 1)
+    error = np.max([np.abs(a - b).max() / np.abs(b).max() for a, b in zip((first, second), expected, strict=True)])
+    extents = {"compiled": _extent(steps, caches, STEPS - 1), "prompt": _extent(prompts, caches, 1)}
+    stats = backend_cuda.stats()
+    counters = [key for section in ("parts", "step", "prompt") for key in stats.get(section, {})]
+    reasons = [key.removeprefix("declined: ") for key in counters if "declined" in key and {*extents.values()} != {YES}]
+    if {"traces", "invalidations"} & {*counters}:
+        reasons.insert(0, "the second sequence is traced again")
     device = mx.device_info()["device_name"] if selected == "cuda" else "the cpu backend"
     return {
         "error": float(error),
-        "compiled": "replays" in counters,
-        "prompt": "replays" in prompt,
-        "note": "; ".join(reasons),
+        **extents,
+        "note": "; ".join(dict.fromkeys(reasons)),
         "setting": f"{device}, MLX {mx.__version__}, {package} {version(package)}",
     }
 
@@ -145,17 +190,18 @@ def _row(result):
     if "failure" in result:
         return f"| {name} | no | | | | {note} |"
     matches = "yes" if result["error"] <= TOLERANCE else f"no ({result['error']:.1e})"
-    step, prompt = ("yes" if result[key] else "no" for key in ("compiled", "prompt"))
-    return f"| {name} | yes | {matches} | {step} | {prompt} | {note} |"
+    return f"| {name} | yes | {matches} | {result['compiled']} | {result['prompt']} | {note} |"
 
 
 def _summary(package, results):
     results = [each for each in results if not each["name"].endswith(IMAGE)]
     ran = [each for each in results if "failure" not in each]
-    matching, compiled = sum(each["error"] <= TOLERANCE for each in ran), sum(each["compiled"] for each in ran)
+    matching = sum(each["error"] <= TOLERANCE for each in ran)
+    steps, prompts = (Counter(each[key] for each in ran) for key in ("compiled", "prompt"))
     return f"""\
-Of {len(results)} {package} architectures, {len(ran)} run, {matching} match the CPU, {compiled} get the compiled step
-and {sum(each["prompt"] for each in ran)} a compiled prompt.
+Of {len(results)} {package} architectures, {len(ran)} run, {matching} match the CPU.
+{steps[YES]} get the compiled step, and {steps[BY_LAYER]} more get it by layer.
+{prompts[YES]} get a compiled prompt, and {prompts[BY_LAYER]} more get it by layer.
 Measured on {" and ".join(sorted({each["setting"] for each in ran})) or "nothing"}."""
 
 
@@ -176,9 +222,11 @@ def page(results):
 
 {_summary("[mlx-vlm](#mlx-vlm)", vlm)}
 
-Each is a tiny model with random 4-bit weights and float32 activations. It reads {PROMPT} tokens and decodes {STEPS}.
-It matches if no logit differs from the CPU's by more than {TOLERANCE:g} of the largest. What is not
-[compiled](step-compiler.md) runs op by op on the GPU, and the note says why.
+Each is a tiny model with random 4-bit weights and float32 activations. It reads two short prompts of different lengths,
+and decodes {STEPS} tokens after each. It matches if no logit differs from the CPU's by more than {TOLERANCE:g} of the
+largest. A call is [compiled](step-compiler.md) if one program runs all its layers, though a wrapper's own ops, such as
+the head, may lie outside it. "By layer" is a program for each layer. The rest runs op by op on the GPU, and the note
+says why.
 
 This page is generated: `python tests/compatibility.py results.jsonl docs/compatibility.md`.
 
@@ -219,9 +267,7 @@ def main():
         results[result["name"]] = result
         with args.results.open("a") as file:
             print(json.dumps(result), file=file)
-        print(
-            result["name"], f"{result['seconds']} s", result.get("failure", f"{result.get('error', 0):.0e}"), flush=True
-        )
+        print(_row(result), f"{result['seconds']} s", flush=True)
         args.page.write_text(page(list(results.values())))
     args.page.write_text(page(list(results.values())))
 

@@ -88,14 +88,15 @@ def test_replaced_functions_of_mlx_lm_keep_their_parameters():
         found = inspect.signature(function, follow_wrapped=False).parameters.values()
         return [(each.name, each.kind, each.default) for each in found]
 
-    patches = [each for shim in (for_metal, for_mlx_lm) for each in shim.PATCHES if each.module != "mlx.core"]
+    patches = [each for shim in (for_metal, for_mlx_lm) for each in shim.PATCHES if each.module.startswith("mlx_lm.")]
     found = ((each, attrgetter(each.attribute), import_module(each.module)) for each in patches)
     found = [(get, module) for each, get, module in found if hasattr(module, each.attribute.partition(".")[0])]
     originals = [get(module) for get, module in found]
     with patched():
         for (get, module), original in zip(found, originals, strict=True):
             assert callable(get(module))
-            assert original is None or parameters(get(module)) == parameters(original)
+            own = parameters(original) if original else []  # A package's copy of the function may take more.
+            assert parameters(get(module))[: len(own)] == own
 
 
 @pytest.mark.parametrize(
