@@ -170,7 +170,7 @@ class Steps:
         If those show before its first part, the parts are compiled in this call already, as they will be in the next.
         """
         kinds = set(map(type, layers.leaves(call.cache)))
-        observer = Observer([*roots, *kinds], self._ignore)
+        observer = Observer(roots, kinds, self._ignore)
 
         def gives_up() -> bool:
             if observer.give_up_if_impure(_CHANGES_STATE):

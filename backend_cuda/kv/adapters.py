@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from enum import Enum
 from functools import cache
+from types import CodeType, FunctionType
 from typing import Any
 
 from backend_cuda.compiler.ir.graph import Unsupported
@@ -99,6 +100,12 @@ def adapted_class(kind: type) -> type:
         if not _REPLACED.isdisjoint(vars(base)):
             break
     raise Unsupported(f"a cache of type {kind.__name__}")
+
+
+def replaced_code(kind: type) -> list[CodeType]:
+    """Return the code of the methods that a proxy has its own for."""
+    methods = (getattr(kind, name, None) for name in _REPLACED)
+    return [method.__code__ for method in methods if isinstance(method, FunctionType)]
 
 
 def layout_of(cache: object) -> Layout:

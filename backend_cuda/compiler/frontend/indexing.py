@@ -40,6 +40,15 @@ def arange(start: Any, stop: Any = None, step: Any = None, dtype: mx.Dtype | Non
     return values.astype(dtype or mx.int32)
 
 
+def with_empty_lists(tolist: Function) -> Function:
+    """An empty vector has no value to read, as where a vision tower splits its patches between one image."""
+
+    def method(x: mx.array) -> Any:
+        return [] if kv_axis.true_shape(x) == (0,) else tolist(x)
+
+    return method
+
+
 def with_slices(getitem: Function) -> Function:
     """Let indexing take ``[:length]`` of a cache's axis, and ``[offset : offset + n]`` of a table."""
 

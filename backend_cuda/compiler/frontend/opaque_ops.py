@@ -115,6 +115,7 @@ def swaps() -> Iterator[tuple[Any, str, Callable[..., Any]]]:
 def wraps() -> Iterator[tuple[Any, str, Callable[[Callable[..., Any]], Callable[..., Any]]]]:
     """These keep their meaning, whoever has replaced them, and also take a ``TracedInt``."""
     yield mx.array, "__getitem__", indexing.with_slices
+    yield mx.array, "tolist", indexing.with_empty_lists
     yield mx.array, "reshape", indexing.with_sizes
     for name in ("reshape", "broadcast_to", "zeros", "ones"):
         yield mx, name, indexing.with_sizes

@@ -27,7 +27,7 @@ _BY_NAME, _TEST = ("getattr", "hasattr", "setattr"), "isinstance"
 _BY_KEY, _WHOLE = ("__getitem__", "get"), ("items", "values", "copy")
 _IMPORTER = ("importlib._bootstrap", "_frozen_importlib")
 _COMMON = sys.stdlib_module_names | {"numpy"}
-_LIBRARIES = _COMMON | {"mlx", "mlx_lm", "mlx_vlm"}
+_LIBRARIES = tuple(f"{name}." for name in (*_COMMON, "mlx", "mlx_lm", "mlx_vlm", "mlx_audio.lm"))
 """Their code may take other branches in a trace, as mlx-lm's does for a batch's offsets. Each is tested for that."""
 _PATH_SLACK = 20_000  # Instructions that a function may run in a trace, beyond a multiple of the real call's longest.
 
@@ -38,8 +38,9 @@ Paths = Counter[tuple[CodeType, tuple[int, ...]]]
 class Observer:
     """Watches the real call of a step, and then its trace. ``refusal`` says why the step cannot be compiled."""
 
-    def __init__(self, roots: Sequence[Any], ignore: Collection[str]) -> None:
-        self.reads, self._roots = Reads(ignore), roots
+    def __init__(self, roots: Sequence[Any], caches: Collection[type], ignore: Collection[str]) -> None:
+        self.reads, self._roots = Reads(ignore), (*roots, *caches)
+        self._replaced = {code for kind in caches for code in adapters.replaced_code(kind)}
         self.refusal: str | None = None
         self.has_given_up = False
         self.extended: dict[int, int] = {}
@@ -141,10 +142,13 @@ class Observer:
         if code in self._known or not is_followed(module) or not self._is_the_step_s(frame, module):
             return None
         self.note(self.reads.call, code)
-        is_optional = module.partition(".")[0] in _LIBRARIES or (self._paths is self._real and transforming())
-        frame.f_trace = follower = _Frame(
-            self, code, None if is_optional else self._paths, module not in adapters.MODULES
+        caller = frame.f_back and frame.f_back.f_trace
+        is_replaced = code in self._replaced or (type(caller) is _Frame and caller.is_replaced)
+        is_optional = (
+            is_replaced or f"{module}.".startswith(_LIBRARIES) or (self._paths is self._real and transforming())
         )
+        is_cache_s = is_replaced or module in adapters.MODULES
+        frame.f_trace = follower = _Frame(self, code, None if is_optional else self._paths, not is_cache_s, is_replaced)
         frame.f_trace_lines, frame.f_trace_opcodes = False, True
         return follower
 
@@ -161,7 +165,11 @@ class Observer:
 class _Frame:
     """Follows one call. The attributes that a cache's methods name are the cache's own, and no guard's concern."""
 
-    def __init__(self, observer: Observer, code: CodeType, paths: Paths | None, attributes: bool) -> None:
+    def __init__(
+        self, observer: Observer, code: CodeType, paths: Paths | None, attributes: bool, is_replaced: bool
+    ) -> None:
+        self.is_replaced = is_replaced
+        """Whether a cache's proxy does this work in a trace."""
         self.observer, self._paths, self._attributes = observer, paths, attributes
         self._reading, self.path = _reading(code), list[int]()
 

@@ -1,0 +1,101 @@
+"""Caches of other classes than mlx-lm's."""
+
+import mlx.core as mx
+import pytest
+import tiny_models
+from mlx_lm.models import cache as lm
+
+import backend_cuda
+
+
+def own_class():
+    class Own:
+        """A user's copy of the usual cache, which grows row by row."""
+
+        def __init__(self):
+            self.keys = self.values = None
+            self.offset = 0
+
+        def update_and_fetch(self, keys, values):
+            if self.keys is not None:
+                keys = mx.concatenate([self.keys[:, :, : self.offset], keys], axis=2)
+                values = mx.concatenate([self.values[:, :, : self.offset], values], axis=2)
+            self.keys, self.values, self.offset = keys, values, keys.shape[2]
+            return keys, values
+
+    return Own
+
+
+class Labelled(lm.KVCache):
+    def __init__(self):
+        super().__init__()
+        self.label = "mine"
+
+
+class Halving(lm.KVCache):
+    def update_and_fetch(self, keys, values):
+        return super().update_and_fetch(keys, values / 2)
+
+
+class Capped(lm.KVCache):
+    def __init__(self):
+        super().__init__()
+        self.max_size = 3
+
+
+def replays(twins, make):
+    """Return how many of two prompts, and of five steps after each, are compiled."""
+    pair = twins("llama", cache=[make() for _ in range(tiny_models.LAYERS)])
+    counts = [(pair.prompts(length), pair.decode(5)) for length in (4, 17)]
+    return tuple(map(sum, zip(*counts, strict=True)))
+
+
+def test_a_registered_class_is_compiled_and_stays_an_ordinary_cache(cpu, twins):
+    kind = own_class()
+    assert replays(twins, kind) == (0, 0)
+    backend_cuda.register_cache(kind, like="KVCache")
+    pair = twins("llama", cache=[kind() for _ in range(tiny_models.LAYERS)])
+    assert (pair.prompts(4), pair.decode(5)) == (1, 5)
+    pair.both(lambda cache: setattr(cache, "offset", cache.offset - 2))
+    assert pair.decode(3) == 3
+    assert mx.allclose(pair.cache[1].keys[:, :, :10], pair.plain[1].keys, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("kind", "like", "error"), [(Labelled, "Cache", ValueError), (Labelled(), "KVCache", TypeError)]
+)
+def test_registering_refuses(kind, like, error):
+    with pytest.raises(error, match="register_cache"):
+        backend_cuda.register_cache(kind, like)
+
+
+@pytest.mark.parametrize(("kind", "expected"), [(Labelled, (2, 10)), (Halving, (0, 0)), (Capped, (0, 0))])
+def test_a_subclass_is_compiled_if_it_keeps_the_behaviour(cpu, twins, kind, expected):
+    assert replays(twins, kind) == expected
+
+
+@pytest.mark.parametrize("module", ["mlx_vlm.models.cache", "mlx_audio.lm.models.cache"])
+@pytest.mark.parametrize("make", [lambda m: m.KVCache(), lambda m: m.RotatingKVCache(8)], ids=["plain", "rotating"])
+def test_other_packages_caches(cpu, twins, module, make):
+    module = pytest.importorskip(module)
+    assert replays(twins, lambda: make(module)) == (2, 10)
+
+
+def test_a_window_that_shows_prompts_its_first_tokens(cpu, twins):
+    module = pytest.importorskip("mlx_vlm.models.cache")
+    assert replays(twins, lambda: module.RotatingKVCache(8, keep=2)) == (1, 10)
+
+
+@pytest.mark.parametrize("name", ["gpt_oss", "qwen3_next"])
+def test_mlx_vlm_s_batches(cpu, twins, name):
+    module = pytest.importorskip("mlx_vlm.models.cache")
+    model, singles = tiny_models.build(name), []
+    for length in (5, 2, 3):
+        caches = []
+        for theirs in lm.make_prompt_cache(model):
+            sizes = [theirs.max_size] if hasattr(theirs, "max_size") else [2] * isinstance(theirs, lm.ArraysCache)
+            caches.append(getattr(module, type(theirs).__name__)(*sizes))
+        model(tiny_models.tokens(1, length), cache=caches)
+        singles.append(caches)
+    pair = twins(model, [5, 2, 3], cache=[each[0].merge(each) for each in zip(*singles, strict=True)])
+    assert pair.decode(12) == 12
