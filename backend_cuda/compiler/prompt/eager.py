@@ -52,7 +52,7 @@ class Head(Eager):
 
     def __call__(self, arrays: list[mx.array], lengths: Lengths) -> Sequence[mx.array]:
         x, *others = arrays
-        if lengths.tokens <= MAX_WHOLE_HEAD_TOKENS:
+        if lengths.tokens <= MAX_WHOLE_HEAD_TOKENS or lengths.sequences > 1:
             return [self._logits(arrays, lengths)]
         last = self._logits([x[..., -1:, :], *others], Lengths([1]))
         return [last_row.with_last_row(self._logits(arrays, lengths), last)]

@@ -102,8 +102,9 @@ class Plan:
         """Outputs that stand for a write into a KV buffer, and that must be queued though no kernel reads them."""
 
     def _launch_all(self, nodes: list[Node], states: Sequence[Node], results: Sequence[Node]) -> None:
-        heads = [] if self._wholes else results
-        logits = {node: found for node in heads if (found := fusions.find_logits(node, self._readers))}
+        logits = {node: found for node in results if (found := fusions.find_logits(node, self._readers))}
+        if not (self._siblings or states):  # Any block may end in a product, but only a head's widens its rows.
+            logits = {node: found for node, found in logits.items() if node.shape[-1] > found.inputs[0].shape[-1]}
         in_logits = {node for found in logits.values() for node in found.nodes if node.op != Op.BROADCAST}
         nodes = [node for node in nodes if node not in in_logits]
         thin = find_thin(nodes, self._gpu) if self._gpu else []
@@ -125,7 +126,8 @@ class Plan:
                 self._launch_node(node)
             self._launch_states(due[node])
         for node, found in logits.items():
-            [self._arrays[node]] = self._add(eager.Head(*found), list(map(self._array, found.inputs)), 1)
+            head = eager.Head(list(map(self._whole, found.inputs)), list(map(self._whole, found.nodes)))
+            [self._arrays[node]] = self._add(head, list(map(self._array, found.inputs)), 1)
 
     def _launch_states(self, states: list[Node]) -> None:
         """A convolution's state is a few rows of a layer's input, which is kept until they are copied."""
