@@ -155,6 +155,17 @@ def test_a_mean_over_the_tokens_is_right_at_every_length(cpu, function):
         check(module, normal((1, tokens, WIDTH), mx.float32), tolerance=2e-3)
 
 
+@pytest.mark.parametrize("sequences", [1, 3])
+def test_a_table_of_positions_is_sliced_for_the_lengths_that_it_has(cpu, sequences):
+    def function(m, x):
+        batch, tokens, _ = x.shape
+        return x.reshape(batch, tokens, -1) + m.table[2 : tokens + 2].sum(0)
+
+    module = Function(function)
+    replayed = [check(module, normal((sequences, tokens, WIDTH), mx.float32)) for tokens in (5, 38, 39, 7)]
+    assert replayed == [True, True, False, True]
+
+
 def test_a_second_length_is_not_traced(cpu):
     module = Function(lambda m, x, other: x + other.sum(1))
     assert not check(module, normal((1, 5, WIDTH), mx.float32), normal((1, 7, WIDTH), mx.float32))

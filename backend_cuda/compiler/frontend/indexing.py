@@ -1,23 +1,26 @@
-"""MLX's functions that take sizes or bounds, given a ``TracedInt`` for one."""
+"""MLX's functions that take sizes or bounds, given a ``TracedInt`` or a ``Length`` for one."""
 
 from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
 
-from backend_cuda.compiler.frontend import kv_axis
+from backend_cuda.compiler.frontend import kv_axis, token_axis
 from backend_cuda.compiler.frontend.integers import TracedInt, distance
+from backend_cuda.compiler.frontend.token_axis import Length
 from backend_cuda.compiler.ir.graph import Unsupported
 
 Function = Callable[..., Any]
 
 
 def with_sizes(original: Function) -> Function:
-    """Let a function take the length of a cache's axis as a size."""
+    """Let a function take the length of a cache's axis as a size. Some take no subclass of ``int`` either."""
 
     def plain(value: Any) -> Any:
         if type(value) in (tuple, list):
             return type(value)(map(plain, value))
+        if type(value) is Length:
+            return value.traced
         return kv_axis.size_of(value) or value if type(value) is TracedInt else value
 
     def function(*args: Any, **kwargs: Any) -> Any:
@@ -58,6 +61,9 @@ def with_slices(getitem: Function) -> Function:
             if type(part) is slice and TracedInt in (type(part.start), type(part.stop)):
                 x, parts[i] = _sliced(x, _axis_of(parts, i, x.ndim), part), slice(None)
                 key = tuple(parts)
+            elif type(part) is slice and Length in (type(part.start), type(part.stop)):
+                x, parts[i] = _for_each_token(x, _axis_of(parts, i, x.ndim), part)
+                key = tuple(parts)
         return getitem(x, key)
 
     return method
@@ -69,6 +75,16 @@ def _axis_of(parts: list[Any], index: int, axes: int) -> int:
     if any(part is Ellipsis for part in parts[:index]):
         return axes - sum(part is not None for part in parts[index:])
     return sum(part is not None for part in parts[:index])
+
+
+def _for_each_token(x: mx.array, axis: int, part: slice) -> tuple[mx.array, slice]:
+    """Take ``[:tokens]`` of a table, which MLX would clip, since a trace has more tokens than any table has rows."""
+    size, start = kv_axis.true_shape(x)[axis], part.start or 0
+    if size in kv_axis.SIZES or token_axis.varies(size):
+        return x, part
+    if part.step is None and type(start) is int and start >= 0 and token_axis.fits(part.stop, size):
+        return mx.take(x, mx.arange(start, part.stop), axis), slice(None)
+    raise Unsupported("a slice of a table that does not have a row for each token")
 
 
 def _sliced(x: mx.array, axis: int, part: slice) -> mx.array:

@@ -117,7 +117,7 @@ def wraps() -> Iterator[tuple[Any, str, Callable[[Callable[..., Any]], Callable[
     yield mx.array, "__getitem__", indexing.with_slices
     yield mx.array, "tolist", indexing.with_empty_lists
     yield mx.array, "reshape", indexing.with_sizes
-    for name in ("reshape", "broadcast_to", "zeros", "ones"):
+    for name in ("reshape", "broadcast_to", "zeros", "ones", "full"):
         yield mx, name, indexing.with_sizes
 
 

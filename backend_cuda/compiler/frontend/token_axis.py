@@ -105,8 +105,14 @@ def counts_sequences(size: int) -> bool:
     return size > 0 and size % SEQUENCES == 0 and _tracing.validity is not None and _tracing.validity.is_batch
 
 
-def _varies(size: int) -> bool:
+def varies(size: int) -> bool:
     return parse(size) is not None or counts_sequences(size)
+
+
+def fits(length: "Length", rows: int) -> bool:
+    """Say whether a number of tokens is at most ``rows``, and keep only the lengths that get the same answer."""
+    size, validity = parse(length.traced), _tracing.validity
+    return bool(size and size.factor == 1 and validity and validity.compare(operator.le, size, rows))
 
 
 def _package(frame: FrameType) -> str:
@@ -115,7 +121,7 @@ def _package(frame: FrameType) -> str:
 
 def as_seen_by(caller: FrameType, size: int) -> int:
     """Return a size as the code in ``caller`` gets it. Our own ops take the stand-in as a plain number."""
-    if not is_tracing() or not _varies(size) or _package(caller) in _OUR_PACKAGES:
+    if not is_tracing() or not varies(size) or _package(caller) in _OUR_PACKAGES:
         return size
     return Length(size)
 
@@ -133,7 +139,7 @@ def _arithmetic(function: Callable[[int, int], int]) -> Callable[["Length", Any]
         if not isinstance(other, int):
             return NotImplemented
         result = function(self.traced, int.__int__(other))
-        return Length(result) if _varies(result) else self.refuse()
+        return Length(result) if varies(result) else self.refuse()
 
     return method
 
