@@ -23,7 +23,7 @@ _LARGEST = 2**31 - 1
 def without_baked_settings(fun: Function, compile: Function) -> Function:
     """Return what stands for ``compile(fun)``, where ``fun`` belongs to a package's samplers.
 
-    Most are a few ops, and simply run uncompiled.
+    Most are a few ops, and simply run uncompiled. All do so in a trace, where the guard must see their random draws.
     """
     make, compiled = _REWRITTEN.get(fun.__name__.lstrip("_")), compile(fun)
     ours, parameters = (make and make(fun, compile)) or fun, fun.__code__.co_varnames[: fun.__code__.co_argcount]
@@ -33,7 +33,7 @@ def without_baked_settings(fun: Function, compile: Function) -> Function:
         if not backend.active:
             return compiled(*args, **kwargs)
         named = parameters[len(args) :]
-        if len(parameters) != 2 or set(named) != kwargs.keys():
+        if len(parameters) != 2 or set(named) != kwargs.keys() or transforming():
             return fun(*args, **kwargs)
         return ours(*args, *(kwargs[name] for name in named))
 
@@ -43,7 +43,7 @@ def without_baked_settings(fun: Function, compile: Function) -> Function:
 def keep_likeliest(logprobs: mx.array, count: int = 0, share: float = 0.0) -> mx.array | None:
     """Apply top-k, or top-p if ``count`` is 0, along the last axis. Return ``None`` where the kernel cannot."""
     gpu = device.target()
-    if not (gpu and _is_float(logprobs) and logprobs.ndim and 0 < logprobs.size <= _LARGEST) or transforming():
+    if not (gpu and _is_float(logprobs) and logprobs.ndim and 0 < logprobs.size <= _LARGEST):
         return None
     width = logprobs.shape[-1]
     return kernel("keep_likeliest", gpu, X=logprobs.dtype, THREADS=_THREADS)(

@@ -102,6 +102,15 @@ def test_no_setting_reaches_a_fused_kernel(cpu):
         assert fused_kernels(sampler(x)) == plain and not traces
 
 
+def test_a_step_that_samples_draws_as_it_would_uncompiled(cpu):
+    def tokens(function):
+        mx.random.seed(0)
+        return [function(x).item() for _ in range(4)]
+
+    sampler, x = fresh(SAMPLERS[0]).make_sampler(1.0), logprobs((1, 300), mx.float32, 1)
+    assert tokens(sampler) == tokens(backend_cuda.compile_step(sampler))
+
+
 def test_a_bad_setting_raises_as_ever(cpu):
     module, x = fresh(SAMPLERS[0]), logprobs((1, 30), mx.float32)
     for count in (0, 30, 2.0):
