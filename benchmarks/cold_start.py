@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from importlib import import_module
+from importlib.metadata import version
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -135,32 +136,47 @@ def _work(case: str, folder: Path) -> None:
         compiles[name] = {"ours": stats["cache"].get("compiles", 0), **stats.get("mlx_jit", {})}
 
     run(folder, reached)
-    (folder / f"{case}.json").write_text(json.dumps({"seconds": seconds, "compiles": compiles}))
+    card = import_module("mlx.core").device_info().get("device_name", "")
+    print("\n" + json.dumps({"card": card, "seconds": seconds, "compiles": compiles}))
 
 
-def _spawn(*arguments: str, **variables: str) -> None:
+def _spawn(*arguments: str, **variables: str) -> str:
+    """Run this script again, and return its last line."""
     defaults = {"EDGE0_BACKEND": "cuda", "HF_HUB_OFFLINE": "1"}
     command, environment = [sys.executable, __file__, *arguments], defaults | dict(os.environ) | variables
     process = subprocess.run(command, env=environment, capture_output=True, text=True)
     if process.returncode:
         raise SystemExit(f"{' '.join(arguments)} failed:\n{process.stderr}")
+    return process.stdout.rstrip().rpartition("\n")[2]
 
 
-def _measure(folder: Path, case: str) -> dict[str, Any]:
-    ours, theirs = folder / case / "ours", folder / case / "mlx"
+def _measure(folder: Path, case: str, side: str) -> dict[str, Any]:
+    ours, theirs = folder / case / side / "kernels", folder / case / side / "mlx"
     caches = {"EDGE0_CACHE_DIR": str(ours), "MLX_PTX_CACHE_DIR": str(theirs), "CUDA_CACHE_DISABLE": "1"}
-    _spawn(case, "--work-in", str(folder), **caches)
-    figures = json.loads((folder / f"{case}.json").read_text())
+    backend = {"EDGE0_BACKEND": "mlx"} if side == "stock" else {}
+    figures = json.loads(_spawn(case, "--work-in", str(folder), **caches, **backend))
     modules = sorted(str(path.relative_to(theirs).with_suffix(""))[:_NAME_LENGTH] for path in theirs.rglob("*.ptx"))
     lines = [f"  {name}: {seconds} s, {figures['compiles'][name]}" for name, seconds in figures["seconds"].items()]
-    print("\n".join([case, *lines, *(f"    MLX compiled {name}" for name in modules)]), flush=True)
-    return dict(figures, mlx_modules=modules)
+    print("\n".join([f"{case}, {side}", *lines, *(f"    MLX compiled {name}" for name in modules)]), flush=True)
+    return dict(figures, case=case, side=side, mlx_modules=modules)
+
+
+def _report(runs: list[dict[str, Any]]) -> dict[str, Any]:
+    """Give each case's first figure, as ``benchmarks/report`` reads it, and then all that was measured."""
+    rows: dict[str, dict[str, float]] = {}
+    for run in runs:
+        name, seconds = next(iter(run["seconds"].items()))
+        rows.setdefault(f"{run['case']}: {name}", {})[run["side"]] = seconds
+    packages = {"mlx", *(CASES[run["case"]][0].partition(".")[0] for run in runs)}
+    versions = {name: version(name) for name in sorted(packages)}
+    return {"card": runs[0]["card"], **versions, "cold_start": rows, "runs": runs}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"by default, all of: {', '.join(CASES)}")
     parser.add_argument("--processes", type=int, default=len(CASES), help="cases that run side by side")
+    parser.add_argument("--stock", action="store_true", help="also time stock MLX, which takes minutes")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures there")
     parser.add_argument("--write-in", type=Path, help=argparse.SUPPRESS)
     parser.add_argument("--work-in", type=Path, help=argparse.SUPPRESS)
@@ -174,9 +190,10 @@ def main() -> None:
         return _work(cases[0], args.work_in)
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(args.processes) as pool:
         _spawn(*cases, "--write-in", folder)
-        figures = dict(zip(cases, pool.map(partial(_measure, Path(folder)), cases), strict=True))
+        pairs = [(case, side) for side in ("ours", "stock")[: 1 + args.stock] for case in cases]
+        runs = list(pool.map(lambda pair: _measure(Path(folder), *pair), pairs))
     if args.json:
-        args.json.write_text(json.dumps(figures, indent=1))
+        args.json.write_text(json.dumps(_report(runs), indent=1))
 
 
 if __name__ == "__main__":
