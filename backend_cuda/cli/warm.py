@@ -11,6 +11,7 @@ import backend_cuda
 from backend_cuda.cli import CommandError, checks, demo, select_backend
 from backend_cuda.cli.errors import blaming
 from backend_cuda.runtime import cache
+from backend_cuda.runtime.mlx_jit import background
 
 _CHUNK = 2048
 """mlx-lm and Edge0 cut a prompt into pieces of at most this many tokens."""
@@ -35,7 +36,7 @@ def run(args: argparse.Namespace) -> None:
         raise CommandError("--context must be at least 1, and --batch at least 0")
     if select_backend() != "cuda":
         raise CommandError("warm compiles kernels, so it needs EDGE0_BACKEND=cuda")
-    if not cache.private_folder("kernels"):
+    if not cache.private_folder(cache.KERNELS):
         raise CommandError(f"cannot use the cache in {cache.root()}")
     model = _engine(args.model) if args.edge0 else demo.load(args.model, quantize=False)[0]
     print("Compiling, which can take minutes...", flush=True)
@@ -43,6 +44,7 @@ def run(args: argparse.Namespace) -> None:
         fill_for_edge0(model, args.context)
     else:
         fill(model, args.context, args.batch)
+    background.compiler.finish()
     size = sum(path.stat().st_size for path in cache.root().rglob("*") if path.is_file())
     compiled = backend_cuda.stats()["cache"].get("compiles", 0)
     print(f"Compiled {compiled} kernels. The cache takes {size / 1e6:.1f} MB in {cache.root()}")

@@ -11,6 +11,8 @@ from pathlib import Path
 from backend_cuda.runtime import backend
 from backend_cuda.runtime.counters import count
 
+KERNELS = "kernels"
+"""The subfolder of our own."""
 _DIGEST = hashlib.sha256().digest_size
 
 
@@ -44,7 +46,7 @@ def private_folder(name: str) -> Path | None:
 
 def fetch(key: str, build: Callable[[], bytes]) -> bytes:
     """Return the bytes stored under ``key``, building them if they are absent or damaged."""
-    folder = private_folder("kernels")
+    folder = private_folder(KERNELS)
     if folder and (stored := read(folder / key)) is not None:
         count("cache", "hits")
         return stored

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import re
 import threading
 from contextlib import AbstractContextManager, suppress
@@ -81,10 +82,7 @@ def build(label: str, source: str, arch: int, *, ptx: bool = False) -> Image:
 
     Threads may call this at once. Different kernels then compile in parallel, and the same one only once.
     """
-    known = max(each for each in architectures() if each <= arch)
-    target = _Target(known, ptx or known != arch)
-    text = expand(source)
-    entry = re.sub(r"\W", "_", label, flags=re.ASCII)[:60] + "_" + _digest(text, target)
+    entry, text, target = _prepare(label, source, arch, ptx)
     with _lock_for(entry):
         if dump.is_on():
             with suppress(CompileError):  # The plain build fails too, and names the lines as its caller expects.
@@ -92,10 +90,22 @@ def build(label: str, source: str, arch: int, *, ptx: bool = False) -> Image:
         return Image(entry, disk.fetch(entry, lambda: _compile(label, entry, text, target)))
 
 
+def uncached_entry(label: str, source: str, arch: int, *, ptx: bool = False) -> str | None:
+    """Return the name that :func:`build` will give the kernel, unless it can load it from the cache."""
+    entry = _prepare(label, source, arch, ptx)[0]
+    return None if os.path.exists(disk.root() / disk.KERNELS / entry) else entry
+
+
 def architectures() -> tuple[int, ...]:
     """Return the GPUs that NVRTC knows."""
     with _lock:  # CuPy loads NVRTC at its first call, and another thread must not find that half done.
         return tuple(_nvrtc().getSupportedArchs())
+
+
+def _prepare(label: str, source: str, arch: int, ptx: bool) -> tuple[str, str, _Target]:
+    known = max(each for each in architectures() if each <= arch)
+    text, target = expand(source), _Target(known, ptx or known != arch)
+    return re.sub(r"\W", "_", label, flags=re.ASCII)[:60] + "_" + _digest(text, target), text, target
 
 
 def _nvrtc() -> Any:

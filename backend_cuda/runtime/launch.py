@@ -16,6 +16,7 @@ import mlx.core as mx
 from backend_cuda.runtime import jit, stock
 from backend_cuda.runtime.counters import count
 from backend_cuda.runtime.device import Stream
+from backend_cuda.runtime.mlx_jit import background
 from backend_cuda.runtime.probe import Gpu
 
 Shape = tuple[int, ...]
@@ -112,6 +113,13 @@ class Kernel:
     def image(self) -> jit.Image:
         return jit.build(self.label, self.source, self.gpu.arch, ptx=self.gpu.ptx)
 
+    @_unlocked_cached_property
+    def _image_for_nodes(self) -> jit.Image:
+        """A kernel that has yet to be compiled holds up its first launch, but not the building of the graph."""
+        may_wait = background.compiler.is_on and "image" not in vars(self)
+        entry = may_wait and jit.uncached_entry(self.label, self.source, self.gpu.arch, ptx=self.gpu.ptx)
+        return background.compiler.start(entry, lambda: self.image) if entry else self.image
+
     def __call__(
         self,
         inputs: Sequence[mx.array],
@@ -158,7 +166,7 @@ class Kernel:
         Inputs reach the kernel row-contiguous unless ``contiguous`` is false, and aligned only to their element size.
         """
         x, y, z = (*blocks, 1, 1)[:3]
-        image = self.image
+        image = self._image_for_nodes
         return partial(  # It runs no Python, so no other thread can meet its trace half done.
             mx.fast.precompiled_cuda_kernel,
             name=image.entry,

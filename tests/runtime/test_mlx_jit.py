@@ -2,9 +2,12 @@
 
 import ctypes
 import json
+import os
 import signal
 import subprocess
+import threading
 from ctypes import c_char_p, c_size_t, c_void_p
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +15,9 @@ import pytest
 from processes import TESTS, python
 
 import backend_cuda
-from backend_cuda.runtime import jit, mlx_jit
-from backend_cuda.runtime.mlx_jit import callbacks, slots, variants
+from backend_cuda.runtime import jit
+from backend_cuda.runtime.mlx_jit import background, callbacks, slots, variants
+from backend_cuda.runtime.mlx_jit import nvrtc as quick
 
 SOURCE = """
 #include <cuda/std/array>
@@ -53,7 +57,7 @@ def compile_as_mlx_does(source, headers):
     """Return the cubin and the kernels' mangled names."""
     jit.build("nothing", 'extern "C" __global__ void KERNEL() {}', 90)
     path = next(line.split()[-1] for line in Path("/proc/self/maps").read_text().splitlines() if "libnvrtc.so" in line)
-    nvrtc, program, size, lowered = mlx_jit.functions(ctypes.CDLL(path)), c_void_p(), c_size_t(), c_char_p()
+    nvrtc, program, size, lowered = quick.functions(ctypes.CDLL(path)), c_void_p(), c_size_t(), c_char_p()
 
     def call(name, *arguments):
         arguments = [(c_char_p * len(each))(*each) if type(each) is list else each for each in arguments]
@@ -88,7 +92,7 @@ def test_what_our_headers_cannot_compile_goes_to_nvrtc_as_it_is(monkeypatch):
     }
     small = {b"cuda/std/array": headers[b"cuda/std/array"].replace(b"only_here", b"other")}
     small[b"cuda/std/array"] += jit.expand('#include "mlx/axes.cuh"').encode()
-    monkeypatch.setattr(mlx_jit, "_small_headers", lambda: small)
+    monkeypatch.setattr(quick, "_small_headers", lambda: small)
     for body, way, distinct in (("1", "quick", 2), ("only_here", "stock", 22)):
         code, mangled = compile_as_mlx_does(SOURCE.replace("BODY", body), headers)
         assert backend_cuda.stats()["mlx_jit"] == {way: 1} and len(set(mangled)) == distinct
@@ -97,12 +101,17 @@ def test_what_our_headers_cannot_compile_goes_to_nvrtc_as_it_is(monkeypatch):
 
 @pytest.fixture(scope="module")
 def library(tmp_path_factory):
-    """``twice`` calls into libc as MLX calls into NVRTC. ``offset`` reads a shape that is followed by rubbish."""
+    """``twice`` and ``load`` call through slots, as MLX does. ``offset`` reads a shape that rubbish follows."""
     source = jit.expand('#include "mlx/axes.cuh"').replace('_Pragma("unroll 1")', "")
     source += """
     #include <signal.h>
     #include <stdlib.h>
+    #include <string.h>
     int result;
+    extern "C" int cuModuleLoadDataEx(char* module, const char* image, unsigned, void*, void*) {
+      return strcpy(module, image), 0;
+    }
+    extern "C" int load(char* module, const char* image) { return cuModuleLoadDataEx(module, image, 0, 0, 0); }
     extern "C" int twice(int interrupt) { if (interrupt) raise(SIGINT); return result = abs(-20) + abs(-1); }
     extern "C" int offset(int size, int element, const int (&shape)[10], const long long* strides) {
       return locate(count_axes(shape, size), element, shape, strides);
@@ -136,6 +145,28 @@ def test_a_redirected_call_survives_an_interrupt_and_an_error(library, capsys):
         signal.signal(signal.SIGINT, handler)
     assert seen[:2] == [-20, -1] and ctypes.c_int.in_dll(library, "result").value == -6 + 7
     assert "ZeroDivisionError" in capsys.readouterr().err and library.twice(0) == 21
+
+
+def test_kernels_compile_side_by_side_and_a_load_waits_for_its_own(library, monkeypatch, capsys):
+    def redirection(names, functions):
+        return slots.Redirection(slots.find(library, names), functions(library))
+
+    def build(name):
+        both_started.wait(60)
+        return jit.Image(name, b"code of " + name.encode())
+
+    def loaded(image):
+        return library.load(module := ctypes.create_string_buffer(64), image) or module.value
+
+    monkeypatch.setattr(slots, "of_mlx", redirection)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
+    compiler, both_started = background.Compiler(), threading.Barrier(2)
+    tickets = [compiler.start(name, partial(build, name)).code for name in "ab"]
+    assert [loaded(each) for each in (*tickets, b"an image")] == [b"code of a", b"code of b", b"an image"]
+    assert loaded(compiler.start("bad", lambda: jit.build("bad", "nonsense", 75)).code) == 200
+    assert "nonsense" in capsys.readouterr().err
+    with pytest.raises(jit.CompileError):
+        compiler.finish()
 
 
 @pytest.mark.gpu

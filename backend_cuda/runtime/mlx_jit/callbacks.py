@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import repeat
-from operator import attrgetter, itemgetter
+from operator import attrgetter, itemgetter, methodcaller
 from typing import Any
 
 _BARRIER_WORDS = 8  # More than a pthread_barrier_t takes.
@@ -24,13 +24,16 @@ class Server:
         libc.pthread_barrier_init(barrier, None, 2)
         self._meetings = map(libc.pthread_barrier_wait, repeat(barrier))  # No signal ends this wait.
         self._request = Exception()  # Its __init__ is C code that keeps any arguments.
-        self._failure = self._result = failure
-        results = map(attrgetter("_result"), repeat(self))
+        self._failure = self._finish = partial(int, failure)
+        results = map(methodcaller("__call__"), map(attrgetter("_finish"), repeat(self)))
         self._replies = map(itemgetter(2), zip(self._meetings, self._meetings, results, strict=False))
         threading.Thread(target=self._serve, name="edge0-cuda callbacks", daemon=True).start()
 
-    def callback(self, function: Callable[..., int], parameters: Sequence[Any]) -> Any:
-        """Return a C function that takes ``parameters`` and returns an int. Keep it for as long as C may call it."""
+    def callback(self, function: Callable[..., int | partial[int]], parameters: Sequence[Any]) -> Any:
+        """Return a C function that takes ``parameters`` and returns an int. Keep it for as long as C may call it.
+
+        ``function`` may return a ``partial`` of a C function instead, which the caller's own thread then runs.
+        """
 
         class Call:
             """ctypes calls the class with the arguments, and then converts the instance to an int."""
@@ -43,9 +46,10 @@ class Server:
     def _serve(self) -> None:
         for _ in self._meetings:
             function, *arguments = self._request.args
-            self._result = self._failure
+            self._finish = self._failure
             try:
-                self._result = function(*arguments)
+                result = function(*arguments)
+                self._finish = result if type(result) is partial else partial(int, result)
             except Exception:
                 traceback.print_exc()
             next(self._meetings)

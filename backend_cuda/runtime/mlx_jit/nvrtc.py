@@ -5,9 +5,7 @@ because it parses libcu++ and builds dozens of variants of the kernel. We compil
 and few variants. MLX stores and loads the result as its own, so no launch passes through Python.
 """
 
-import atexit
 import ctypes
-import os
 from collections.abc import Sequence
 from ctypes import POINTER, c_char_p, c_int, c_void_p
 from dataclasses import dataclass, field
@@ -16,11 +14,11 @@ from typing import Any
 
 from backend_cuda.runtime import jit
 from backend_cuda.runtime.counters import count
-from backend_cuda.runtime.mlx_jit import callbacks, slots, variants
+from backend_cuda.runtime.mlx_jit import callbacks, variants
 from backend_cuda.runtime.progress import waiting
 
 _STRINGS = POINTER(c_char_p)
-_PARAMETERS: dict[str, Sequence[Any]] = {
+PARAMETERS: dict[str, Sequence[Any]] = {
     "nvrtcCreateProgram": (POINTER(c_void_p), c_char_p, c_char_p, c_int, _STRINGS, _STRINGS),
     "nvrtcAddNameExpression": (c_void_p, c_char_p),
     "nvrtcCompileProgram": (c_void_p, c_int, _STRINGS),
@@ -52,7 +50,7 @@ class Nvrtc:
 
     def __init__(self, library: ctypes.CDLL) -> None:
         self._real, self._module = library, _Module()
-        for name, parameters in _PARAMETERS.items():
+        for name, parameters in PARAMETERS.items():
             getattr(library, name).argtypes = parameters
 
     def nvrtcCreateProgram(self, program: Any, source: bytes, name: bytes, size: int, texts: Any, paths: Any) -> Any:
@@ -118,29 +116,4 @@ def _small_headers() -> dict[bytes, bytes]:
 def functions(library: ctypes.CDLL) -> dict[str, Any]:
     """Return the C functions that stand for those of NVRTC, which ``library`` is or loads."""
     nvrtc, server = Nvrtc(library), callbacks.Server(_INTERNAL_ERROR)
-    return {name: server.callback(getattr(nvrtc, name), parameters) for name, parameters in _PARAMETERS.items()}
-
-
-def install() -> None:
-    """Redirect the loaded MLX's calls of NVRTC, if its library allows that."""
-    for slot, ours, _ in _redirects():
-        slot.value = ctypes.cast(ours, c_void_p).value
-
-
-def remove() -> None:
-    for slot, _, original in _redirects():
-        slot.value = original
-
-
-@cache
-def _redirects() -> list[tuple[c_void_p, Any, int | None]]:
-    """Return each slot, with our function for it and its original value."""
-    try:
-        library = ctypes.CDLL("libmlx.so", os.RTLD_NOLOAD)
-    except OSError:  # A build from source may be static.
-        return []
-    found = slots.find(library, _PARAMETERS)
-    if len(found) < len(_PARAMETERS):
-        return []
-    atexit.register(remove)  # A thread that outlives the interpreter must not call into it.
-    return [(found[name], function, found[name].value) for name, function in functions(library).items()]
+    return {name: server.callback(getattr(nvrtc, name), parameters) for name, parameters in PARAMETERS.items()}
