@@ -56,12 +56,13 @@ class Prompt(Call):
         self.key = self.shapes, self._session.signature, self.gpu
         self.offset = next(iter(self._session.integers()[1:]), None)
 
-    def _traced_specs(self, squares: bool = True) -> list[Spec]:
-        shapes = argument_axes.traced_shapes(self.arrays[: self._per_token], self.tokens, self._sequences, squares)
-        shapes += [x.shape for x in self.arrays[len(shapes) :]]
+    def _traced_specs(self, squares: bool = True) -> tuple[Spec, ...]:
+        real = tuple([(x.shape, x.dtype) for x in self.arrays])
+        specs = argument_axes.traced(real[: self._per_token], self.tokens, self._sequences, squares)
+        specs += real[len(specs) :]
         if not self.cache:
-            argument_axes.check_stateless(self.arrays, shapes)
-        return [(shape, x.dtype) for shape, x in zip(shapes, self.arrays, strict=True)]
+            argument_axes.check_stateless(specs)
+        return specs
 
     def reopen(self) -> None:
         self._session = PromptSession(self.cache, self.tokens)
@@ -85,7 +86,7 @@ class Prompt(Call):
                 self.lengths = refused
             raise
 
-    def _build(self, function: FlatFunction, specs: list[Spec], lengths: range) -> PromptProgram:
+    def _build(self, function: FlatFunction, specs: tuple[Spec, ...], lengths: range) -> PromptProgram:
         validity = token_axis.Validity(self.tokens, lengths, is_batch=self._sequences > 1)
         try:
             return PromptProgram(function, self._session, specs, validity, self.gpu)

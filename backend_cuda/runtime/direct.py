@@ -6,9 +6,11 @@ before it touches an array that a kernel of the list writes.
 
 import ctypes
 import struct
+import threading
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import cache
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -57,29 +59,33 @@ class MemoryPlan:
 
 
 class LaunchList:
+    """The driver reads each launch's arguments from arrays that all calls share, so those take turns."""
+
     def __init__(self, calls: Sequence[KernelCall], memory: MemoryPlan) -> None:
-        arguments, self._starts = list[tuple[int, int]](), list[int]()
+        arguments, starts = list[tuple[int, int]](), list[int]()
         for call in calls:
-            self._starts.append(8 * len(arguments))
+            starts.append(len(arguments))
             arguments += [memory.places[array] for array in (*call.inputs, *call.outputs)]
             arguments += [(memory.zero, _bits(scalar)) for scalar in call.scalars]
         self._entries, self._offsets = np.array(arguments, np.int64).T.copy()
+        self._arguments = np.zeros_like(self._offsets)
+        self._pointers = self._arguments.ctypes.data + 8 * np.arange(len(arguments))
         self._configs = np.array([_config(call, is_first=i == 0) for i, call in enumerate(calls)], _CONFIG)
-        index = device.index()
-        self._functions = [_load(call.kernel.image, call.shared, index) for call in calls]
+        self._streams = self._configs["stream"]
+        index, config, pointer = device.index(), self._configs.ctypes.data, self._pointers.ctypes.data
+        self._launches = [
+            (config + i * _CONFIG.itemsize, _load(call.kernel.image, call.shared, index), pointer + 8 * start, None)
+            for i, (call, start) in enumerate(zip(calls, starts, strict=True))
+        ]
         self._labels = Counter(call.kernel.label for call in calls)
+        self._lock = threading.Lock()
 
     def __call__(self, stream: int, table: np.ndarray) -> None:
-        arguments = table[self._entries] + self._offsets
-        address = arguments.ctypes.data
-        pointers = np.arange(address, address + arguments.nbytes, 8)
-        configs = self._configs.copy()
-        configs["stream"] = stream
-        launch, config, first_pointer = _launcher(), configs.ctypes.data, pointers.ctypes.data
-        for function, start in zip(self._functions, self._starts, strict=True):
-            if status := launch(config, function, first_pointer + start, None):
+        with self._lock:
+            np.add(table[self._entries], self._offsets, self._arguments)
+            self._streams.fill(stream)
+            for status in filter(None, starmap(_launcher(), self._launches)):
                 raise RuntimeError(f"[launch] cuLaunchKernelEx failed with status {status}.")
-            config += _CONFIG.itemsize
         for label, amount in self._labels.items():
             count("kernels", label, amount)
 

@@ -4,31 +4,32 @@ A wrong guess costs only speed. A program serves just the calls whose shapes giv
 makes it must hold for every length.
 """
 
-from collections.abc import Sequence
+from functools import lru_cache
 
 import mlx.core as mx
 
+from backend_cuda.compiler.frontend.calls import Spec
 from backend_cuda.compiler.frontend.token_axis import SEQUENCES, TOKENS
 from backend_cuda.compiler.ir.builder import Shape, resized
 from backend_cuda.compiler.ir.graph import Unsupported
 
 
-def traced_shapes(arrays: Sequence[mx.array], tokens: int, sequences: int, squares: bool = True) -> list[Shape]:
-    """Return the shapes with the stand-ins in them. The first array is ``[sequences, tokens, ...]``, or rows of floats.
+@lru_cache(256)
+def traced(specs: tuple[Spec, ...], tokens: int, sequences: int, squares: bool = True) -> tuple[Spec, ...]:
+    """Put the stand-ins into the shapes. The first array is ``[sequences, tokens, ...]``, or rows of floats.
 
     With ``squares``, ``[tokens, tokens]`` is taken for a mask, and otherwise for a table that happens to be that wide.
     """
-    first, *others = arrays
-    axis = 0 if first.ndim == 2 and mx.issubdtype(first.dtype, mx.floating) else 1
-    if (1, *first.shape)[axis : axis + 2] != (sequences, tokens):
+    (first, dtype), *others = specs
+    axis = 0 if len(first) == 2 and mx.issubdtype(dtype, mx.floating) else 1
+    if (1, *first)[axis : axis + 2] != (sequences, tokens):
         raise Unsupported("a prompt whose first array is not one row for each token")
-    shapes = [resized(first.shape, axis, TOKENS), *(x.shape for x in others)]
+    found = [(resized(first, axis, TOKENS), dtype), *others]
     if sequences > 1:
-        if any(size % SEQUENCES == 0 for shape in shapes for size in shape):
+        if any(size % SEQUENCES == 0 for shape, _ in found for size in shape):
             raise Unsupported(f"a batch with an axis of a multiple of {SEQUENCES}")
-        shapes = [_with_sequences(shape, x.dtype, tokens, sequences) for x, shape in zip(arrays, shapes, strict=True)]
-    shapes[1:] = [_with_tokens(shape, x.dtype, tokens, squares) for x, shape in zip(others, shapes[1:], strict=True)]
-    return shapes
+        found = [(_with_sequences(shape, dtype, tokens, sequences), dtype) for shape, dtype in found]
+    return found[0], *((_with_tokens(shape, dtype, tokens, squares), dtype) for shape, dtype in found[1:])
 
 
 def _with_sequences(shape: Shape, dtype: mx.Dtype, tokens: int, sequences: int) -> Shape:
@@ -50,10 +51,11 @@ def _with_tokens(shape: Shape, dtype: mx.Dtype, tokens: int, squares: bool) -> S
     return tuple(TOKENS if axis in axes else size for axis, size in enumerate(shape))
 
 
-def check_stateless(arrays: Sequence[mx.array], shapes: Sequence[Shape]) -> None:
+@lru_cache(256)
+def check_stateless(specs: tuple[Spec, ...]) -> None:
     """Refuse a call whose other sizes are likely to change too, since each of those would need a trace of its own."""
-    if len(shapes[0]) > 3:
+    if len(specs[0][0]) > 3:
         raise Unsupported("a call on images")
-    for x, shape in zip(arrays, shapes, strict=True):
-        if TOKENS not in shape and mx.issubdtype(x.dtype, mx.floating) and sum(size > 1 for size in shape[1:]) > 1:
+    for shape, dtype in specs:
+        if TOKENS not in shape and mx.issubdtype(dtype, mx.floating) and sum(size > 1 for size in shape[1:]) > 1:
             raise Unsupported("a call on sequences of two lengths")
