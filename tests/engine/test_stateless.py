@@ -34,12 +34,13 @@ class Encoder(nn.Module):
     def __init__(self, width=WIDTH):
         super().__init__()
         self.words, self.places = nn.Embedding(100, width), nn.Embedding(512, width)
-        self.blocks, self.pooler = [Block(width), Block(width)], nn.Linear(width, width)
+        self.blocks, self.norm, self.pooler = [Block(width), Block(width)], nn.LayerNorm(width), nn.Linear(width, width)
 
     def __call__(self, tokens, kept):
         x = self.words(tokens) + self.places(mx.arange(tokens.shape[1]))
         for block in self.blocks:
             x = block(x, ((1 - kept[:, None, None]) * -10000.0).astype(x.dtype))
+        x = self.norm(x)
         return x, mx.tanh(self.pooler(x[:, 0])), (x * kept[..., None]).sum(1) / kept.sum(1, keepdims=True)
 
 

@@ -21,6 +21,10 @@ Lanes = Callable[[Node], tuple[int, int]]
 """See :func:`lanes_for`."""
 
 
+_LONGEST_WHOLE_AXIS = 1 << 16
+"""Where every block reads the same part of an axis, a tile takes it all, for other readers. More would never fit."""
+
+
 class Box(NamedTuple):
     origin: Coords
     extents: tuple[int, ...]
@@ -80,7 +84,8 @@ def _reach(coords: Coords, shape: tuple[int, ...], whole_rows: bool) -> Box:
     for axis, (index, size) in enumerate(zip(coords, shape, strict=True)):
         base = Index(0, (term for term in index.terms if term[0].uniform))
         rest = index - base
-        partial = base.terms and rest.high - rest.low + 1 < size and not (whole_rows and axis == len(shape) - 1)
+        may_cut = base.terms or size > _LONGEST_WHOLE_AXIS
+        partial = may_cut and rest.high - rest.low + 1 < size and not (whole_rows and axis == len(shape) - 1)
         origin.append(base + rest.low if partial else ZERO)
         extents.append(rest.high - rest.low + 1 if partial else size)
     return Box(tuple(origin), tuple(extents), shape)
