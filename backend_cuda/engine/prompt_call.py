@@ -59,10 +59,7 @@ class Prompt(Call):
     def _traced_specs(self, squares: bool = True) -> tuple[Spec, ...]:
         real = tuple([(x.shape, x.dtype) for x in self.arrays])
         specs = argument_axes.traced(real[: self._per_token], self.tokens, self._sequences, squares)
-        specs += real[len(specs) :]
-        if not self.cache:
-            argument_axes.check_stateless(specs)
-        return specs
+        return specs + real[len(specs) :]
 
     def reopen(self) -> None:
         self._session = PromptSession(self.cache, self.tokens)

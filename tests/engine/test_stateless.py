@@ -167,7 +167,18 @@ def test_a_table_of_positions_is_sliced_for_the_lengths_that_it_has(cpu, sequenc
     assert replayed == [True, True, False, True]
 
 
-def test_a_second_length_is_not_traced(cpu):
-    module = Function(lambda m, x, other: x + other.sum(1))
-    assert not check(module, normal((1, 5, WIDTH), mx.float32), normal((1, 7, WIDTH), mx.float32))
-    assert not Twins.counted("traces", "prompt")
+class CrossAttention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attention = nn.MultiHeadAttention(WIDTH, HEADS, bias=True)
+
+    def __call__(self, x, context, kept):
+        return x + self.attention(x, context, context, kept[:, None, None] > 0)
+
+
+@pytest.mark.parametrize("sequences", [2, pytest.param(1, marks=pytest.mark.gpu)])
+def test_attention_to_a_context_of_a_fixed_length(main_kernels, sequences):
+    module, context = CrossAttention(), normal((sequences, 11, WIDTH), mx.float32)
+    for tokens in (5, 13):
+        assert check(module, normal((sequences, tokens, WIDTH), mx.float32, 1), context, padded(sequences, 11)[1])
+    assert Twins.counted("traces", "prompt") == 1 and Twins.counted("attention", "kernels") >= 2

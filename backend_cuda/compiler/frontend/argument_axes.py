@@ -49,13 +49,3 @@ def _with_tokens(shape: Shape, dtype: mx.Dtype, tokens: int, squares: bool) -> S
         else:
             axes = [axes[-2] if is_square else next(axis for axis in axes if axis)]
     return tuple(TOKENS if axis in axes else size for axis, size in enumerate(shape))
-
-
-@lru_cache(256)
-def check_stateless(specs: tuple[Spec, ...]) -> None:
-    """Refuse a call whose other sizes are likely to change too, since each of those would need a trace of its own."""
-    if len(specs[0][0]) > 3:
-        raise Unsupported("a call on images")
-    for shape, dtype in specs:
-        if TOKENS not in shape and mx.issubdtype(dtype, mx.floating) and sum(size > 1 for size in shape[1:]) > 1:
-            raise Unsupported("a call on sequences of two lengths")

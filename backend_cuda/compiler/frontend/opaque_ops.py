@@ -346,7 +346,7 @@ def _attention(
         return absorbed
     (batch, heads, queries, _), keys, dtype = q.shape, kv_axis.true_shape(k)[2], _promoted(q, k, v)
     causal = isinstance(mask, str) and queries > 1
-    if queries > (keys if token_axis.is_tracing() else min(MAX_TOKENS, keys)):
+    if (causal and queries > keys) if token_axis.is_tracing() else queries > min(MAX_TOKENS, keys):
         raise Unsupported("attention with many queries")
     if isinstance(mask, mx.array):
         mask = mx.broadcast_to(mask if mask.dtype == mx.bool_ else mask.astype(dtype), (batch, heads, queries, keys))

@@ -95,18 +95,20 @@ def find_attention(node: Node, gpu: Gpu) -> CausalAttention | None:
 
 
 def find_row_attention(node: Node, tokens_slot: int, batched: Container[Node], gpu: Gpu) -> RowAttention | None:
-    """Attention among the call's own tokens."""
+    """Attention among the call's own tokens, or from those to a fixed number of keys."""
     q, k, v, _, *rest = attention_operands(node)
-    if any(each.shape[::2] != (1, token_axis.TOKENS) for each in (q, k, v)):
+    keys, is_cross = k.shape[2], not sizes.varying_axes(k)
+    if q.shape[::2] != (1, token_axis.TOKENS) or not (is_cross or keys == token_axis.TOKENS):
         return None
     widths = q.shape[1], k.shape[1], k.shape[3], v.shape[3]
     attrs = node.attrs
-    attention = RowAttention(node.dtype, *widths, attrs["scale"], attrs["causal"], tokens_slot, sinks=attrs["sinks"])
+    options = {"sinks": attrs["sinks"], "keys": keys if is_cross else None}
+    attention = RowAttention(node.dtype, *widths, attrs["scale"], attrs["causal"], tokens_slot, **options)
     if attrs["masked"]:
-        *_, heads, queries, keys = 1, 1, 1, *rest[0].shape
-        if keys != token_axis.TOKENS:
+        *_, heads, queries, masked_keys = 1, 1, 1, *rest[0].shape
+        if masked_keys != keys:
             return None
-        axes = (rest[0] in batched, heads > 1, queries > 1) if heads * queries > 1 else KEY_MASK
+        axes = (rest[0] in batched, heads > 1, queries > 1) if is_cross or heads * queries > 1 else KEY_MASK
         attention = replace(attention, mask_dtype=rest[0].dtype, mask_shape=axes)
     return attention if attention.supports(gpu) else None
 

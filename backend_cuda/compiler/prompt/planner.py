@@ -96,6 +96,8 @@ class Plan:
         for node in self._siblings:
             self._write(node)
         self.states = list(map(self._array, states))
+        if not (appends or states):  # They are all queued at once, so they may as well share a kernel.
+            self._plain([node for node in results if node not in self._arrays and self._comes_from_a_kernel(node)])
         self.results = list(map(self._array, results))
         attended = {slot for each in self.launches if not isinstance(each.op, Eager) for slot in each.inputs}
         self.writes = set(self._written.values()) - attended
@@ -249,6 +251,8 @@ class Plan:
         """A mask of keys has a row for each token. Any other is an ordinary array."""
         q, k, v, _, *rest = fusions.attention_operands(node)
         masks, sinks = rest[: node.attrs["masked"]], rest[node.attrs["masked"] :]
+        if attention.keys:  # With no token axis, they would be stored head by head.
+            k, v = (self._view(each, (0, 2, 1, 3)) for each in (k, v))
         if attention.mask_shape == KEY_MASK:
             inputs = self._plain([q, k, v, *sinks, *masks])
         else:
@@ -268,9 +272,7 @@ class Plan:
         for i, source in enumerate(sources):
             stored = self._find(source)
             if stored and not stored.is_plain(source):
-                sources[i] = Node(Op.RESHAPE, (source,), source.shape, source.dtype)  # Storing this makes a copy.
-                if source in self._wholes:
-                    self._wholes[sources[i]] = self._wholes[source]
+                sources[i] = self._view(source, range(len(source.shape)))  # Storing this makes a copy.
         missing = [node for node in dict.fromkeys(sources) if node not in self._stored]
         appends = [node for node in dict.fromkeys(also) if node not in self._written]
         fixed = [node for node in missing if not sizes.varying_axes(node)]
@@ -278,6 +280,17 @@ class Plan:
         self._launch_rows([node for node in fixed if node in self._wholes])
         self._launch_rows([*filter(sizes.varying_axes, missing), *appends])
         return [self._stored[node].slot for node in sources]
+
+    def _view(self, node: Node, axes: Sequence[int]) -> Node:
+        """Return a new node that transposes this one."""
+
+        def transposed(x: Node) -> Node:
+            return Node(Op.TRANSPOSE, (x,), tuple(x.shape[axis] for axis in axes), x.dtype, {"axes": tuple(axes)})
+
+        view = transposed(node)
+        if node in self._wholes:
+            self._wholes[view] = transposed(self._wholes[node])
+        return view
 
     def _find(self, node: Node) -> _Stored | None:
         """Return where a row kernel loads the node from, or ``None`` if it computes it."""
