@@ -15,6 +15,9 @@ WARM_UP = 2
 FIRST_KINDS = 4
 """A function with no caches is compiled at first sight for this many kinds of call."""
 
+QUICK_CHANGES = 4
+"""Calls with no caches have no sequences to change the model between. So this many changes in a row are taken so."""
+
 _GAP = 16  # A kind of call that has not come for this many calls starts its warm-up again.
 _PAID_OFF = 256  # Calls with no change that are worth a build.
 _LONGEST_WAIT = 512
@@ -36,7 +39,7 @@ class History:
         self.reason = WARMING_UP
         """Why the sequence waits."""
         self._hits: dict[Any, tuple[int, int]] = {}
-        self._backoff = self._resumes = 0
+        self._backoff = self._resumes = self._changes = self._last_change = 0
 
     def continues_at(self, position: int | None) -> bool:
         """Say whether a call goes on from the last. Speculative decoding trims a few tokens, and still does."""
@@ -47,6 +50,12 @@ class History:
 
     def is_waiting(self) -> bool:
         return self.calls < self._resumes
+
+    def forgives_change(self) -> bool:
+        """Count a change, and say whether it is rare enough for the model to be compiled again at once."""
+        self._changes = self._changes + 1 if self.calls - self._last_change < _PAID_OFF else 1
+        self._last_change = self.calls
+        return self._changes <= QUICK_CHANGES
 
     def back_off(self) -> None:
         """Wait after a change, twice as long as before unless the last program paid off."""

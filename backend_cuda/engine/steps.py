@@ -116,7 +116,7 @@ class Steps:
         probation, history.probation = history.probation, None
         is_steady = probation.holds(owner) if probation else history.generation == self._generation
         history.generation = self._generation
-        if not is_steady:
+        if not (is_steady or (call.recurs and not call.cache and not probation and history.forgives_change())):
             result, observer = self._observe(call, roots)
             self._back_off(call, history, observer, owner)
             return result

@@ -15,6 +15,7 @@ from oracle import exact
 from twins import Twins
 
 import backend_cuda
+from backend_cuda.engine import history
 
 
 @dataclass
@@ -144,3 +145,14 @@ def test_training_lets_go_of_the_weights_that_parts_held(cpu, small):
     mx.grad(lambda x: model(tiny_models.tokens(1, 4)).logits.sum() * x)(mx.array(1.0))
     gc.collect()
     assert old() is None
+
+
+def test_a_call_with_no_cache_is_compiled_at_once_after_a_change_unless_those_keep_coming(cpu, small):
+    model, tokens = tiny_models.build("llama"), tiny_models.tokens(1, 5)
+    for _ in range(3):
+        model.model.norm.weight = model.model.norm.weight * 2
+        np.testing.assert_array_equal(exact(model(tokens)), exact(model(tokens)))
+    for _ in range(40):
+        model.model.norm.weight = model.model.norm.weight * 1.01
+        model(tokens)
+    assert Twins.counted("traces", "prompt") == 1 + history.QUICK_CHANGES

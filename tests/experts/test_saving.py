@@ -13,6 +13,7 @@ import pytest
 import tiny_models
 from mlx.utils import tree_flatten
 from tiny_checkpoint import write_tiny_checkpoint
+from twins import Twins
 
 from backend_cuda.experts import budget, files, saving
 
@@ -21,7 +22,8 @@ tiers = pytest.mark.parametrize("tiers", TIERS.values(), ids=TIERS)
 
 
 def logits(model):
-    return np.array(model(tiny_models.tokens(1, 9)))
+    with Twins.op_by_op():  # A model that streams is compiled in other parts, which round differently.
+        return np.array(model(tiny_models.tokens(1, 9)))
 
 
 def contents(folder):

@@ -5,6 +5,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from backend_cuda.engine import nesting
 from backend_cuda.engine.dispatch import call_step
 from backend_cuda.engine.history import WARMING_UP
 from backend_cuda.engine.step_call import CallKind
@@ -35,7 +36,8 @@ class Decoder:
         if self._opening:
             self._opening -= 1
             count("step", WARMING_UP)
-            logits, self._held = self._pure(*args)
+            with nesting.entered(is_inside=True):
+                logits, self._held = self._pure(*args)
         else:
             logits, self._held = call_step(self._steps, self._pure, (self._engine, self._forward), args, {}, _STEP)
         mx.async_eval(logits, [stacks for _, stacks in self._held])
@@ -44,11 +46,9 @@ class Decoder:
     def prefill(self, ids: Sequence[int], intra_stage: bool) -> mx.array:
         """Return the last token's logits, computed."""
         self.hand_back()
-        if len(ids) > 1:
-            with prefill.compiled_into(self._prompts):
-                logits = self._forward(self._engine, ids, intra_stage)
-        else:
+        if len(ids) == 1:
             count("prompt", "declined: one token, which Edge0's prerouter takes for a step")
+        with nesting.entered(is_inside=True), prefill.compiled_into(self._prompts if len(ids) > 1 else None):
             logits = self._forward(self._engine, ids, intra_stage)
         mx.eval(logits)
         return logits

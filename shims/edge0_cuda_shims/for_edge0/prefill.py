@@ -26,7 +26,7 @@ _prefilling = _Prefilling()
 
 
 @contextmanager
-def compiled_into(steps: Steps) -> Iterator[None]:
+def compiled_into(steps: Steps | None) -> Iterator[None]:
     _prefilling.steps = steps
     try:
         yield
