@@ -173,12 +173,12 @@ class CrossAttention(nn.Module):
         self.attention = nn.MultiHeadAttention(WIDTH, HEADS, bias=True)
 
     def __call__(self, x, context, kept):
-        return x + self.attention(x, context, context, kept[:, None, None] > 0)
+        return x + self.attention(x, mx.fast.rms_norm(context, None, 1e-5), context, kept[:, None, None] > 0)
 
 
 @pytest.mark.parametrize("sequences", [2, pytest.param(1, marks=pytest.mark.gpu)])
 def test_attention_to_a_context_of_a_fixed_length(main_kernels, sequences):
-    module, context = CrossAttention(), normal((sequences, 11, WIDTH), mx.float32)
+    module, context = CrossAttention(), normal((sequences, 41, WIDTH), mx.float32)
     for tokens in (5, 13):
-        assert check(module, normal((sequences, tokens, WIDTH), mx.float32, 1), context, padded(sequences, 11)[1])
+        assert check(module, normal((sequences, tokens, WIDTH), mx.float32, 1), context, padded(sequences, 41)[1])
     assert Twins.counted("traces", "prompt") == 1 and Twins.counted("attention", "kernels") >= 2

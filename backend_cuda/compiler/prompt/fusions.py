@@ -9,7 +9,7 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from backend_cuda.compiler.frontend import token_axis
-from backend_cuda.compiler.ir.analysis import ancestors
+from backend_cuda.compiler.ir.analysis import ancestors, reduced_length
 from backend_cuda.compiler.ir.graph import Node, Op, walk
 from backend_cuda.compiler.prompt import sizes
 from backend_cuda.ops.attention import CausalAttention, RowAttention
@@ -22,6 +22,8 @@ MAX_ROW_SORT = 1024
 """A block sorts a row by comparing all pairs."""
 MAX_ROW_UPDATES = 128
 """A scatter is unrolled over its values."""
+MAX_FIXED_ROWS = 32
+"""With no token axis to divide them by, each block reduces or sorts all the rows."""
 
 Readers = Mapping[Node, Sequence[Node]]
 
@@ -41,6 +43,8 @@ def fits_a_row_kernel(node: Node) -> bool:
         return False
     source = node.inputs[0]
     axes = sizes.varying_axes(source)
+    if not axes and (reduced_length(node) or node.op == Op.ARGSORT) and prod(node.shape[:-1]) > MAX_FIXED_ROWS:
+        return False
     match node.op:
         case Op.RESHAPE:
             return not axes or prod(source.shape[: axes[0]]) == prod(node.shape[: sizes.varying_axes(node)[0]])

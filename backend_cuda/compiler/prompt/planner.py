@@ -96,8 +96,8 @@ class Plan:
         for node in self._siblings:
             self._write(node)
         self.states = list(map(self._array, states))
-        if not (appends or states):  # They are all queued at once, so they may as well share a kernel.
-            self._plain([node for node in results if node not in self._arrays and self._comes_from_a_kernel(node)])
+        if not (appends or states):
+            self._launch_together(results)
         self.results = list(map(self._array, results))
         attended = {slot for each in self.launches if not isinstance(each.op, Eager) for slot in each.inputs}
         self.writes = set(self._written.values()) - attended
@@ -136,6 +136,15 @@ class Plan:
         self._plain([node for node in states if self._comes_from_a_kernel(node)])
         for node in states:
             self._array(node)
+
+    def _launch_together(self, results: Sequence[Node]) -> None:
+        """With no caches, all results are queued at once, so they may as well share a kernel."""
+
+        def is_view(node: Node) -> bool:
+            return node.op in LAYOUT and node not in self._arrays and not self._comes_from_a_kernel(node)
+
+        behind = ancestors(results, lambda node: not is_view(node))
+        self._plain([node for node in behind if node not in self._arrays and self._comes_from_a_kernel(node)])
 
     def _is_on_demand(self, node: Node) -> bool:
         """Say whether the node is left to its readers, who compute it in a row kernel or take a view."""
