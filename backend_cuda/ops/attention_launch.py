@@ -164,4 +164,4 @@ class AttentionLaunch:
         is_short = bool(self.places) and self.max_keys <= tuning.SPLIT_ABOVE
         if self.mask_dtype or is_own_prefix or is_short or self._window <= tuning.SPLIT_ABOVE:
             return 1
-        return tuning.max_splits(self._tiles, self.gpu)
+        return tuning.max_splits(self._tiles, self._tiling, self.gpu)

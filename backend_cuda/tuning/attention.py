@@ -17,10 +17,9 @@ MAX_SPLITS = 16
 """The kernel that joins the parts holds them all in registers."""
 MERGE_THREADS = 128
 _SPARE_BYTES = 1024  # For barriers, or for the scales of keys and values.
-WGMMA_VALUE_MULTIPLE = 64
-"""On Hopper, the values' columns are padded to a multiple of this."""
 MIN_CUDNN_FLOPS = 2e11
-"""Unmasked attention goes to cuDNN from this much work in one call, where its speed repays planning the shape."""
+"""Unmasked attention goes to cuDNN from this much work in one call. On an H100 it is then 5% faster, and reads any
+layout with no copy. Below, it saves a few microseconds at most, and takes 60 ms to plan each shape."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,7 @@ class Tiling:
 
     def padded(self, dv: int) -> int:
         """Return the columns of values that are multiplied. Past 96, they go 64 at a time."""
-        return _rounded_up(dv, 64 if dv > 96 else WGMMA_VALUE_MULTIPLE if self.wgmma else 16)
+        return _rounded_up(dv, 64 if dv > 96 else 16)
 
     def shared_bytes(self, dk: int, dv: int) -> int:
         dk, dv = _rounded_up(dk, 64), _rounded_up(dv, 64)
@@ -72,5 +71,7 @@ def tiling(rows: int, sequences: int, dk: int, dv: int, parts: int, gpu: Gpu) ->
     return Tiling(tile_rows, 128 if dk <= 192 and dv <= 128 else 64, STAGES, True)
 
 
-def max_splits(tiles: int, gpu: Gpu) -> int:
-    return max(1, min(gpu.processors // tiles, MAX_SPLITS))
+def max_splits(tiles: int, tiling: Tiling, gpu: Gpu) -> int:
+    """A block that splits its operands has few loads in flight, so a multiprocessor takes two short ones."""
+    resident = 2 if tiling.parts and tiling.rows == SHORT_ROWS else 1
+    return max(1, min(resident * gpu.processors // tiles, MAX_SPLITS))
