@@ -15,19 +15,21 @@ class Layout(Enum):
     KV = "KVCache"
     ROTATING = "RotatingKVCache"
     QUANTIZED = "QuantizedKVCache"
+    CHUNKED = "ChunkedKVCache"
     BATCH_KV = "BatchKVCache"
     BATCH_ROTATING = "BatchRotatingKVCache"
     RECURRENT = "ArraysCache"
     LIST = "CacheList"
 
 
-UNBATCHED_KV = (Layout.KV, Layout.ROTATING, Layout.QUANTIZED)
+UNBATCHED_KV = (Layout.KV, Layout.ROTATING, Layout.QUANTIZED, Layout.CHUNKED)
 KV = (*UNBATCHED_KV, Layout.BATCH_KV, Layout.BATCH_ROTATING)
 
 MARKERS = {
     Layout.KV: set(),
     Layout.ROTATING: {"max_size", "keep", "_idx"},
     Layout.QUANTIZED: {"bits"},
+    Layout.CHUNKED: {"start_position"},
     Layout.BATCH_KV: {"left_padding", "_idx"},
     Layout.BATCH_ROTATING: {"left_padding", "max_size", "_idx"},
     Layout.RECURRENT: {"left_padding", "cache"},
@@ -56,7 +58,7 @@ _BUILT_IN = {(module, layout.value): Adapter(layout) for module in MODULES for l
 _REPLACED = frozenset(
     """
     update_and_fetch keys_and_values make_mask advance empty keys values offset lengths left_padding
-    __getattribute__ __getattr__ __setattr__
+    maybe_trim_front start_position __getattribute__ __getattr__ __setattr__
     """.split()  # noqa: SIM905
 )
 """What a trace or a session does in the cache's place. A subclass that defines one of these means something else."""

@@ -9,7 +9,7 @@ from mlx.utils import tree_map
 from backend_cuda.compiler.ir.graph import Unsupported
 from backend_cuda.kv import adapters, watches
 from backend_cuda.kv.adapters import Layout
-from backend_cuda.kv.positions import UNEXPECTED, Fields, Vectors, buffers_of, fields_of, is_batched
+from backend_cuda.kv.positions import UNEXPECTED, Fields, Vectors, buffers_of, end_row, fields_of, is_batched
 
 Spec = tuple[tuple[int, ...], mx.Dtype]
 
@@ -165,7 +165,7 @@ def newest(caches: Sequence[Any], tokens: int) -> list[list[mx.array]]:
         if watch := watches.watch_of(cache):
             watch.flight.order_before()
         if "bits" not in fields and "keys" in fields:
-            end = fields["_idx" if "_idx" in fields else "offset"]
+            end = end_row(fields)
             found.append([mx.contiguous(each[:, :, end - tokens : end]) for each in buffers_of(fields)])
         elif "caches" not in fields:
             found.append(states_of(fields))

@@ -30,6 +30,13 @@ class KVGroup(NamedTuple):
     """The sequences that a step computes. ``None`` unless each has its own offset."""
     tokens: int
     """The rows that a step adds."""
+    chunk: int | None = None
+    """The most earlier tokens that a call sees of a chunked cache."""
+
+    def limited(self, capacity: int) -> int:
+        """A chunked cache's buffers have some rows to spare. Its trimmed rows are dropped only once those run out."""
+        limit = self.chunk + SMALLEST_CAPACITY if self.chunk else self.window
+        return min(capacity, limit or capacity)
 
 
 @dataclass
@@ -44,10 +51,26 @@ class KVPosition:
     """Each sequence's own offset, less ``offset``."""
     firsts: tuple[int, ...] = ()
     """The tokens of padding that each sequence began with."""
+    skipped: int = 0
+    """The first rows of a chunked cache's own buffers, which its next call trims. ``index`` does not count them."""
+
+    @property
+    def extent(self) -> int:
+        """The rows that the buffers would hold if none were used twice."""
+        return self.index if self.group.chunk else self.offset
 
     @property
     def used(self) -> int:
-        return min(self.offset, self.capacity)
+        return min(self.extent, self.capacity)
+
+    def trimmed(self, rows: int) -> int:
+        """Return how many of its first rows a chunked cache gives up, at a call that finds it with ``rows``."""
+        return max(rows - self.group.chunk, 0) if self.group.chunk else 0
+
+    @property
+    def first_row(self) -> int:
+        """The first that the caches still have, after a step."""
+        return self.trimmed(self.index - self.group.tokens)
 
     @property
     def next_row(self) -> int:
@@ -56,29 +79,31 @@ class KVPosition:
     def spans(self, buffer: mx.array) -> list[slice]:
         """Return the rows of a cache's own buffer that are in use. A prompt leaves more than a window holds."""
         if self.used < self.capacity:
-            return [slice(self.used)]
+            return [slice(self.skipped, self.skipped + self.used)]
         keep = self.group.keep
         return [slice(keep), slice(buffer.shape[2] - self.capacity + keep, None)]
 
     def integers(self) -> tuple[int, ...]:
-        """Return the next step's offset, first new row and length, and the sequences that exist."""
-        length = min(self.offset + self.group.tokens, self.capacity)
-        return self.offset, self.next_row, length, len(self.shifts)
+        """Return the next step's offset, first new row and length, the sequences that exist, and the rows it sees."""
+        length = min(self.extent + self.group.tokens, self.capacity)
+        return self.offset, self.next_row, length, len(self.shifts), length - self.trimmed(self.index)
 
     def advance(self) -> bool:
         """Count a step, and say whether the buffers have room for another."""
-        window, _, _, tokens = self.group
+        window, tokens = self.group.window, self.group.tokens
         self.index = self.next_row + tokens
         self.offset += tokens
-        return self.offset + tokens <= self.capacity or (self.capacity == window and tokens == 1)
+        return self.extent + tokens <= self.capacity or (self.capacity == window and tokens == 1)
 
     def write(self, fields: Fields) -> None:
-        self.write_counters(fields, self.used, rotated=self.offset > self.index)
+        self.write_counters(fields, self.used - self.first_row, rotated=self.offset > self.index)
 
     def write_counters(self, fields: Fields, rows: int, rotated: bool) -> None:
         """``rows`` of the cache's buffers are in use."""
         if self.group.window or self.group.batch:
             fields["_idx"] = self.index
+        if self.group.chunk:
+            fields["start_position"] = self.offset - rows
         if not self.group.batch:
             fields["offset"] = self.offset
             return
@@ -132,7 +157,22 @@ def read_counters(fields: Fields) -> tuple[int, int]:
     offset = fields.get("_offset", fields["_idx"]) if is_batched(fields) else fields["offset"]
     if type(offset) is not int:
         raise Unsupported(UNEXPECTED)
-    return offset, fields.get("_idx", offset)
+    return offset, end_row(fields)
+
+
+def end_row(fields: Fields) -> int:
+    """Return the row after the newest."""
+    return fields["_idx"] if "_idx" in fields else fields["offset"] - fields.get("start_position", 0)
+
+
+def read_chunk(fields: Fields) -> tuple[int | None, int]:
+    """Return a chunked cache's size, and the rows that its next call trims."""
+    if "start_position" not in fields:
+        return None, 0
+    chunk, rows = fields["chunk_size"], end_row(fields)
+    if type(chunk) is not int or type(rows) is not int or chunk < 1 or rows < 0:
+        raise Unsupported(UNEXPECTED)
+    return chunk, max(rows - chunk, 0)
 
 
 def read_padding(fields: Fields, vectors: Vectors, offset: int, rows: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -155,6 +195,7 @@ def read_position(cache: Any, vectors: Vectors, tokens: int, rounded: bool) -> K
         raise Unsupported("an empty cache")
     offset, index = read_counters(fields)
     window, keep = fields.get("max_size"), fields.get("keep", 0)
+    chunk, skipped = read_chunk(fields)
     keys, *others = buffers_of(fields)
     if keys.ndim != 4 or any(each.shape[:3] != keys.shape[:3] for each in others):
         raise Unsupported(UNEXPECTED)
@@ -165,18 +206,21 @@ def read_position(cache: Any, vectors: Vectors, tokens: int, rounded: bool) -> K
         index = window if rows > window else index  # A prompt leaves extra rows, which the next step drops.
         is_sound = rows >= window > keep and keep <= index <= window
         is_sound &= not is_batched(fields) or index == window or fields["rotated"]
+    elif chunk:
+        is_sound = index <= rows
+        index -= skipped
     else:
         stored = offset
         is_sound = index == offset <= rows <= (window or rows) and not fields.get("rotated")
     if not is_sound:
         raise Unsupported(UNEXPECTED)
-    capacity = capacity_for(offset + tokens)
+    capacity = capacity_for((index if chunk else offset) + tokens)
     if rows == rounded_up(rows):
         capacity = max(capacity, rows)
     batch = rounded_up(len(keys)) if rounded else len(keys)
-    group = KVGroup(window, keep, batch if is_batched(fields) else None, tokens)
-    capacity = min(capacity, window or capacity)
-    return KVPosition(group, capacity, offset, index, *read_padding(fields, vectors, offset, stored))
+    group = KVGroup(window, keep, batch if is_batched(fields) else None, tokens, chunk)
+    shifts, firsts = read_padding(fields, vectors, offset, stored)
+    return KVPosition(group, group.limited(capacity), offset, index, shifts, firsts, skipped)
 
 
 def copied(buffer: mx.array, spans: Sequence[slice], capacity: int) -> mx.array:

@@ -30,7 +30,7 @@ class _Group:
     spans: list[slice]
     """The rows that the prompt sees, oldest first."""
     slides: bool
-    """Whether the prompt runs past the end of a window. The cache then holds just the rows that it saw."""
+    """Whether the prompt runs past the end of a window or a chunk. The cache then holds just the rows that it saw."""
 
 
 class PromptSession:
@@ -78,22 +78,23 @@ class PromptSession:
     def _group_of(self, fields: Fields) -> tuple[int, _Group]:
         offset, index = positions.read_counters(fields)
         window, keep = fields.get("max_size"), fields.get("keep", 0)
+        chunk, skipped = positions.read_chunk(fields)
         rows = 0 if fields["keys"] is None else buffers_of(fields)[0].shape[2]
-        if index > rows or (index != offset and not window):
+        if index > rows or (index != offset and not (window or chunk)):
             raise Unsupported(UNEXPECTED)
-        is_rotated = index < min(offset, rows) and fields.get("rotated", True)
-        stored = rows if is_rotated else index
-        padding = positions.read_padding(fields, self._vectors, offset, stored)
-        key = window, keep, offset, index, stored, padding
+        is_rotated = not chunk and index < min(offset, rows) and fields.get("rotated", True)
+        stored = rows if is_rotated else index - skipped
+        shifts, firsts = positions.read_padding(fields, self._vectors, offset, stored)
+        group = KVGroup(window, keep, len(shifts) or None, self.tokens, chunk)
+        key = group, offset, index, stored, shifts, firsts
         if key not in self._groups:
-            spans = [slice(keep), slice(index, rows), slice(keep, index)] if is_rotated else [slice(index)]
-            self._groups[key] = len(self._groups), self._plan(window, keep, offset, spans, stored, *padding)
+            spans = [slice(keep), slice(index, rows), slice(keep, index)] if is_rotated else [slice(skipped, index)]
+            self._groups[key] = len(self._groups), self._plan(group, offset, spans, stored, shifts, firsts)
         return self._groups[key]
 
     def _plan(
         self,
-        window: int | None,
-        keep: int,
+        group: KVGroup,
         offset: int,
         spans: list[slice],
         stored: int,
@@ -102,17 +103,17 @@ class PromptSession:
     ) -> _Group:
         if len(shifts) > 1 or any(first > offset - stored for first in firsts):
             raise Unsupported("a prompt on a cache that is padded")
+        window, chunk = group.window, group.chunk
         slides = bool(window and (offset + self.tokens > window or stored < offset))
+        slides |= bool(chunk and stored + self.tokens > chunk)
         if window and stored >= window:  # The first new token sees the last window - 1 rows.
-            spans = _without(spans, keep, stored - window + 1)
+            spans = _without(spans, group.keep, stored - window + 1)
             stored = window - 1
         rows = stored + self.tokens
         if slides:
             capacity = ceil_div(rows, SLIDING_STEP) * SLIDING_STEP
         else:  # The decode step that follows then finds the buffers that it wants.
-            capacity = positions.capacity_for(rows + 1)
-            capacity = min(capacity, window or capacity)
-        group = KVGroup(window, keep, len(shifts) or None, self.tokens)
+            capacity = group.limited(positions.capacity_for(rows + 1))
         return _Group(KVPosition(group, capacity, offset + self.tokens, rows, shifts, firsts), spans, slides)
 
     def integers(self) -> list[int]:

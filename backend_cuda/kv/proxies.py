@@ -23,6 +23,9 @@ class TracedGroup(Protocol):
     def offset(self) -> mx.array:
         """Return the tokens that each sequence has seen."""
 
+    def start(self) -> mx.array:
+        """Return the position of the first token that the call sees of a chunked cache."""
+
     def mask(self, window: int | None, as_array: bool) -> mx.array | str | None:
         """Return which of the rows in use the new tokens see, or ``None`` for all."""
 
@@ -42,7 +45,7 @@ def build(layouts: Sequence[CacheLayout | None], make: Callable[[CacheLayout], A
 
 def for_kv(layout: CacheLayout, traced: TracedGroup, write: Write) -> "KVProxy":
     in_place = bool(traced.group.batch) and _counts_in_place(layout.kind)
-    return _class(KVProxy, layout.kind)(layout, traced, write, in_place)
+    return _class(ChunkedProxy if traced.group.chunk else KVProxy, layout.kind)(layout, traced, write, in_place)
 
 
 def for_recurrent(layout: CacheLayout, states: list[mx.array | None]) -> "RecurrentProxy":
@@ -133,6 +136,24 @@ class KVProxy(_Proxy):
         if self._buffers is None:
             raise Unsupported("a cache that the step does not update first")
         return self._buffers
+
+
+class ChunkedProxy(KVProxy):
+    """The session trims the cache, so the model must too, before it uses it."""
+
+    def maybe_trim_front(self) -> None:
+        if self._buffers is not None:
+            raise Unsupported("a chunked cache that is trimmed after its update")
+        vars(self).update(start_position=self._traced.start(), chunk_size=self._traced.group.chunk)
+
+    @property
+    def make_mask(self) -> Any:  # type: ignore[override]
+        raise AttributeError("make_mask")
+
+    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[Any, ...]:
+        if "start_position" not in vars(self):
+            raise Unsupported("a chunked cache that the model does not trim first")
+        return KVProxy.update_and_fetch(self, keys, values)
 
 
 class RecurrentProxy(_Proxy):

@@ -127,7 +127,7 @@ class Session:
             if position:
                 is_owned = watches.is_owned(cache)
                 buffers = buffers_of(fields)
-                if not (is_owned and buffers[0].shape[2] == position.capacity):
+                if position.skipped or not (is_owned and buffers[0].shape[2] == position.capacity):
                     buffers = [
                         positions.copied(buffer, position.spans(buffer), position.capacity) for buffer in buffers
                     ]
@@ -156,7 +156,7 @@ class Session:
         members, self._members = self._members, []
         arrays, self.arrays = self.arrays, []
         buffers, rows = iter(arrays), unstacked(self.stacks, arrays[self._buffers :])
-        states = []
+        views = []
         for reference, position, specs in members:
             if position:
                 own = [next(buffers) for _ in specs]
@@ -167,12 +167,16 @@ class Session:
             fields = fields_of(cache)
             fields[watches.ATTRIBUTE].end_session = None
             if position:
+                if first_row := position.first_row:
+                    own = [buffer[:, :, first_row:] for buffer in own]
+                    fields[watches.ATTRIBUTE].is_writable = False
+                    views += own
                 positions.set_buffers(fields, own)
                 position.write(fields)
             elif specs:
                 fields["cache"][:] = own
-                states += own
-        mx.async_eval(states)  # Another thread could not evaluate them.
+                views += own
+        mx.async_eval(views)  # Another thread could not evaluate them.
 
     def _cache_died(self, _reference: Any, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         if not exiting():  # By then this module may have been emptied.

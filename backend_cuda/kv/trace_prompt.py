@@ -56,7 +56,8 @@ def trace_prompt(
             for i, group in enumerate(session.groups)
         ]
         for each in groups:
-            kv_axis.set_length(each.size, (each.next_row if each.group.window else each.seen) + TOKENS)
+            holds_all = not (each.group.window or each.group.chunk)
+            kv_axis.set_length(each.size, (each.seen if holds_all else each.next_row) + TOKENS)
         kv, recurrent = list[proxies.KVProxy](), list[proxies.RecurrentProxy]()
 
         def make(layout: CacheLayout) -> Any:
@@ -99,6 +100,9 @@ class _TracedGroup(NamedTuple):
 
     def offset(self) -> mx.array:
         return self.seen[None] if self.group.batch else self.seen.__copy__()
+
+    def start(self) -> mx.array:
+        return kv_axis.first_position(self.size, self.seen + TOKENS, self.seen - self.next_row)
 
     def write(self, first_slot: int, dtypes: Sequence[mx.Dtype] | None, number: int, rows: mx.array) -> mx.array:
         rows = rows.astype(dtypes[number]) if dtypes else rows

@@ -20,8 +20,8 @@ from backend_cuda.kv.sessions import Session, stacked, unstacked
 
 Function = Callable[[list[Any], list[mx.array], Sequence[TracedInt]], Sequence[mx.array]]
 
-_INTEGERS = 4  # For each group. See ``KVPosition.integers``.
-_LENGTH = 2  # Which of them counts the rows in use.
+_INTEGERS = 5  # For each group. See ``KVPosition.integers``.
+_LENGTH, _VISIBLE = 2, 4  # Which of them count the rows in use, and the last of those that the step sees.
 
 
 class TracedStep(NamedTuple):
@@ -43,10 +43,15 @@ class TracedStep(NamedTuple):
     axes: dict[int, tuple[int, int]]
     """For each size that stands for a length, its group and the slot of that length."""
     cache_groups: int
+    visible: dict[int, int]
+    """For the size of each group of chunked caches, the slot of the rows that the step sees."""
 
     def sized(self, outputs: Sequence[Node], capacities: Sequence[int]) -> list[Node]:
         """Return the graph of ``outputs`` for buffers of these capacities, one for each group."""
-        bounds = {size: kv_axis.Bounds(capacities[group], slot) for size, (group, slot) in self.axes.items()}
+        bounds = {
+            size: kv_axis.Bounds(capacities[group], slot, self.visible.get(size))
+            for size, (group, slot) in self.axes.items()
+        }
         return kv_axis.resolve(outputs, bounds)
 
     def cuts(self, result: Node) -> list[tuple[int, int]]:
@@ -80,7 +85,7 @@ def trace_step(function: Function, session: Session, contexts: Contexts, numbers
         for i, group in enumerate(session.groups):
             padding = (next(remaining), next(remaining)) if group.batch else ()
             groups.append(_TracedGroup(group, sizes[i], *integers[_INTEGERS * i : _INTEGERS * (i + 1)], *padding))
-            kv_axis.set_length(sizes[i], groups[i].rows_in_use())
+            kv_axis.set_length(sizes[i], groups[i].rows_in_use(), groups[i].first_row())
         kv, recurrent = [], []
 
         def make(layout: CacheLayout) -> Any:
@@ -118,6 +123,7 @@ def trace_step(function: Function, session: Session, contexts: Contexts, numbers
         sizes=[*sizes, *context_sizes[1 :: trace_contexts.INTEGERS]],
         axes=axes,
         cache_groups=len(sizes),
+        visible={sizes[i]: _INTEGERS * i + _VISIBLE for i, group in enumerate(session.groups) if group.chunk},
     )
 
 
@@ -130,6 +136,7 @@ class _TracedGroup(NamedTuple):
     next_row: TracedInt
     length: TracedInt
     sequences: TracedInt
+    visible: TracedInt
     shifts: mx.array | None = None
     firsts: mx.array | None = None
 
@@ -138,7 +145,16 @@ class _TracedGroup(NamedTuple):
 
     def rows_in_use(self) -> TracedInt:
         """Without a window that is the new offset, and a model may rely on it."""
+        if self.group.chunk:
+            return self.visible
         return self.length if self.group.window else self.seen + self.group.tokens
+
+    def first_row(self) -> mx.array | None:
+        return self.length - self.visible if self.group.chunk else None
+
+    def start(self) -> mx.array:
+        end = self.seen + self.group.tokens
+        return kv_axis.first_position(self.size, end, end - self.visible)
 
     def write(self, buffers: list[mx.array], number: int, rows: mx.array) -> mx.array:
         batch, heads, size, width = kv_axis.true_shape(buffers[number])

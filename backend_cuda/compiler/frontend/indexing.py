@@ -32,12 +32,10 @@ def with_sizes(original: Function) -> Function:
 def arange(start: Any, stop: Any = None, step: Any = None, dtype: mx.Dtype | None = None) -> mx.array:
     if stop is None:
         start, stop = 0, start
-    if type(start) is int and start == 0 and type(stop) is TracedInt and (size := kv_axis.size_of(stop)):
-        values = mx.arange(size)
-    elif (count := distance(start, stop)) is not None:
+    if (values := kv_axis.range_along(start, stop)) is None:
+        if (count := distance(start, stop)) is None:
+            raise Unsupported("a range whose length changes at each step")
         values = mx.arange(count) + mx.array(start)
-    else:
-        raise Unsupported("a range whose length changes at each step")
     if step not in (None, 1):
         raise Unsupported("a range that starts at a position, and has a step")
     return values.astype(dtype or mx.int32)

@@ -18,6 +18,7 @@ from backend_cuda.compiler.frontend.integers import TracedInt, distance
 from backend_cuda.compiler.ir.analysis import LAYOUT
 from backend_cuda.compiler.ir.builder import Builder
 from backend_cuda.compiler.ir.graph import Node, Op, Unsupported, walk
+from backend_cuda.runtime.tracing import record_of
 
 SIZES = range(10_000_019, 10_001_019)
 """One for each set of caches that have the same length."""
@@ -30,23 +31,65 @@ class Bounds(NamedTuple):
     capacity: int
     slot: int
     """The integer that counts the rows in use."""
+    visible: int | None = None
+    """If the axis has only the last of those rows, the integer that counts them."""
+
+    def length(self, b: Builder) -> Node:
+        return b.node(Op.INTEGER, (), (), mx.int32, slot=self.slot)
+
+    def first_row(self, b: Builder) -> Node:
+        return b.map("subtract", self.length(b), b.node(Op.INTEGER, (), (), mx.int32, slot=self.visible))
+
+    def are_visible(self, b: Builder) -> Node:
+        rows = b.iota(self.capacity)
+        in_use = b.compare("less", rows, self.length(b))
+        if self.visible is None:
+            return in_use
+        return b.map("logical_and", in_use, b.compare("greater_equal", rows, self.first_row(b)))
+
+    def filled(self, b: Builder, x: Node, value: float) -> Node:
+        """Put ``value`` in the places along the last axis that are not visible."""
+        return b.map("where", b.broadcast(self.are_visible(b), x.shape), x, value)
 
 
 class _Lengths(threading.local):
     def __init__(self) -> None:
         self.by_size: dict[int, TracedInt] = {}
+        self.first_rows: dict[int, mx.array | None] = {}
+        self.spans: list[tuple[int, mx.array, TracedInt]] = []
 
 
 _lengths = _Lengths()
 
 
-def set_length(size: int, length: TracedInt) -> None:
+def set_length(size: int, length: TracedInt, first_row: mx.array | None = None) -> None:
     """Have ``array.shape`` give ``length`` in place of ``size``, until :func:`forget_lengths`."""
-    _lengths.by_size[size] = length
+    _lengths.by_size[size], _lengths.first_rows[size] = length, first_row
+
+
+def first_position(size: int, end: TracedInt, start: mx.array) -> mx.array:
+    """Note that the axis has the positions from ``start`` to before ``end``, and return ``start``."""
+    _lengths.spans.append((size, start.__copy__(), end))
+    return start
 
 
 def forget_lengths() -> None:
-    _lengths.by_size.clear()
+    _lengths.__init__()  # type: ignore[misc]
+
+
+def range_along(start: Any, stop: Any) -> mx.array | None:
+    """Return ``arange(start, stop)``, if it has a value for each row of a cache."""
+    if type(start) is int and start == 0 and type(stop) is TracedInt and (size := size_of(stop)):
+        return _row_numbers(size)
+    for size, first, end in _lengths.spans if isinstance(start, mx.array) else ():
+        if record_of(start) == record_of(first) and distance(stop, end) == 0:
+            return _row_numbers(size) + start
+    return None
+
+
+def _row_numbers(size: int) -> mx.array:
+    first_row = _lengths.first_rows[size]
+    return mx.arange(size) if first_row is None else mx.arange(size) - first_row
 
 
 def size_of(length: Any) -> int | None:
@@ -106,30 +149,46 @@ def read_only_by_attention(outputs: Sequence[Node]) -> set[int]:
 def resolve(outputs: Sequence[Node], bounds: Mapping[int, Bounds]) -> list[Node]:
     """Return the graph with each of ``SIZES`` replaced by a capacity, and the unused rows kept out of every result."""
     b, done = Builder(), dict[Node, Node]()
-
-    def length(size: int) -> Node:
-        return b.node(Op.INTEGER, (), (), mx.int32, slot=bounds[size].slot)
-
-    def filled(x: Node, size: int, value: float) -> Node:
-        return b.map("where", b.compare("less", b.positions(x.shape, len(x.shape) - 1), length(size)), x, value)
-
     for node in walk(outputs):
         inputs, attrs = [done[each] for each in node.inputs], node.attrs
         if any(size in bounds for each in node.inputs for size in each.shape):
-            last = node.inputs[0].shape[-1]
-            if node.op == Op.ATTENTION and (size := node.inputs[1].shape[2]) in bounds:
-                inputs[3] = length(size)
-            elif node.op == Op.MATMUL and last in bounds:
-                inputs = [filled(each, last, 0) for each in inputs]
-            elif (
-                node.op == Op.REDUCE and last in bounds and "softmax" in attrs
-            ):  # A mean would hide the size in a scalar.
-                inputs = [filled(inputs[0], last, -inf if attrs["kind"] == "max" else 0)]
-            elif not keeps_rows(node, bounds):
-                raise Unsupported(f"{node.op} along the length of a cache")
+            inputs, attrs = _within_bounds(b, node, inputs, bounds)
         shape = tuple(bounds[size].capacity if size in bounds else size for size in node.shape)
         done[node] = b.node(node.op, inputs, shape, node.dtype, **attrs) if node.op != Op.WEIGHT else node
     return [done[node] for node in outputs]
+
+
+def _within_bounds(
+    b: Builder, node: Node, inputs: list[Node], bounds: Mapping[int, Bounds]
+) -> tuple[list[Node], dict[str, Any]]:
+    """Return the inputs and attributes with which a node that reads along a cache ignores its other rows."""
+    attrs, source = node.attrs, node.inputs[0].shape
+    last = bounds.get(source[-1]) if source else None
+    if node.op == Op.ATTENTION and (rows := bounds.get(node.inputs[1].shape[2])):
+        inputs[3] = rows.length(b)
+        return (inputs, attrs) if rows.visible is None else _without_first_rows(b, inputs, attrs, rows)
+    if node.op == Op.MATMUL and last:
+        return [last.filled(b, each, 0) for each in inputs], attrs
+    if node.op == Op.REDUCE and last and "softmax" in attrs:  # A mean would hide the size in a scalar.
+        return [last.filled(b, inputs[0], -inf if attrs["kind"] == "max" else 0)], attrs
+    if keeps_rows(node, bounds):
+        return inputs, attrs
+    raise Unsupported(f"{node.op} along the length of a cache")
+
+
+def _without_first_rows(
+    b: Builder, inputs: list[Node], attrs: dict[str, Any], rows: Bounds
+) -> tuple[list[Node], dict[str, Any]]:
+    """Mask the keys of an attention that lie before the visible ones."""
+    q, k, v, length, *rest = inputs
+    mask = b.broadcast(rows.are_visible(b), (*q.shape[:3], k.shape[2]))
+    if attrs["masked"]:
+        own, *rest = rest
+        source = own.inputs[0] if own.op == Op.BROADCAST else own  # Attention then sees how small the mask is.
+        source = source if source.shape[-1:] == own.shape[-1:] else own
+        hidden = False if own.dtype == mx.bool_ else -inf
+        mask = b.broadcast(b.map("where", b.broadcast(rows.are_visible(b), source.shape), source, hidden), own.shape)
+    return [q, k, v, length, mask, *rest], attrs | {"masked": True}
 
 
 def keeps_rows(node: Node, bounds: Container[int]) -> bool:
