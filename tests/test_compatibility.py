@@ -23,7 +23,7 @@ def test_the_page(tmp_path):
     command = [sys.executable, TESTS / "compatibility.py", tmp_path / "results", tmp_path / "page", "--processes", 1]
     run(*command, "--only", "llama", "dbrx", "absent", EDGE0_BACKEND="cpu")
     page = (tmp_path / "page").read_text()
-    assert "Of 3 [mlx-lm](#mlx-lm) architectures, 2 run, 2 match the CPU.\n1 get the compiled step" in page
+    assert "Of 3 [mlx-lm](#mlx-lm) architectures, 2 run, 2 match the CPU.\n2 get the compiled step" in page
     assert "| `llama` | yes | yes | yes | yes |" in page
     assert "| `absent` | no | | | | ModuleNotFoundError" in page
     (tmp_path / "page").unlink()

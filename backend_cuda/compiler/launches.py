@@ -22,7 +22,7 @@ from backend_cuda.runtime.probe import Gpu
 
 _HELD_BY_THE_HOST = (Op.INPUT, Op.WEIGHT, Op.CALL, Op.RESULT)
 _CHEAP = (*LAYOUT, Op.MAP, Op.CAST, Op.CONCATENATE)
-_END_A_CACHE_S_LENGTH = (Op.ATTENTION, Op.QMM, Op.GATHER_QMM, Op.CALL, Op.RESULT)
+_END_A_CACHE_S_LENGTH = (Op.ATTENTION, Op.TOP_K, Op.QMM, Op.GATHER_QMM, Op.CALL, Op.RESULT)
 
 
 class Piece(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import mlx.core as mx
 
-from backend_cuda.compiler.frontend.opaque_ops import HiddenKeys
+from backend_cuda.compiler.frontend.opaque_ops import HiddenKeys, ZerosLike
 from backend_cuda.compiler.ir.graph import MAX_TOKENS, Unsupported
 from backend_cuda.kv import adapters, quantized
 from backend_cuda.kv.layers import CacheLayout
@@ -68,6 +68,17 @@ def _counts_in_place(kind: type) -> bool:
     return sample.offset is before
 
 
+@cache
+def _state_is_rows(kind: type) -> bool:
+    """Say whether ``state`` is just the keys and values in use, as in mlx-vlm and mlx-lm 0.31."""
+    adapted, layout = adapters.adapted_class(kind), adapters.adapter_of(kind).layout
+    if adapted.__module__ not in adapters.MODULES or layout not in (adapters.Layout.KV, adapters.Layout.ROTATING):
+        return False
+    sample, row = adapted(2) if layout == adapters.Layout.ROTATING else adapted(), mx.zeros((1, 1, 1, 1))
+    sample.update_and_fetch(row, row)
+    return kind.state is adapted.state and [getattr(x, "shape", ()) for x in sample.state] == [row.shape] * 2  # type: ignore[attr-defined]
+
+
 class _Proxy:
     """Refuses whatever it does not model, so that ``hasattr`` and ``getattr`` cannot take another branch unnoticed."""
 
@@ -95,6 +106,7 @@ class KVProxy(_Proxy):
     def __init__(self, layout: CacheLayout, traced: TracedGroup, write: Write, in_place: bool) -> None:
         _Proxy.__init__(self, layout)
         vars(self).update(_traced=traced, _write=write, _in_place=in_place, _count=traced.offset(), _buffers=None)
+        vars(self).update(_state_is_rows=_state_is_rows(layout.kind))
         if traced.group.window:
             vars(self).update(max_size=traced.group.window, keep=traced.group.keep)
         if packing := layout.packing:
@@ -125,7 +137,23 @@ class KVProxy(_Proxy):
         buffers = [self._write(number, rows) for number, rows in enumerate(new)]
         count = self._count
         count += tokens  # A batch's offsets are an array, which this changes in place.
-        vars(self).update(_buffers=buffers, keys=HiddenKeys(), _count=count)
+        vars(self).update(_buffers=buffers, _new=new, keys=HiddenKeys(), values=HiddenKeys(), _count=count)
+        return self.keys_and_values()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Only the new rows of the values are zeroed, since each earlier call has done the same."""
+        if name == "values" and type(value) is ZerosLike and value.keys is vars(self).get("keys"):
+            keys, values, *packed = self._new
+            if not packed and (keys.shape, keys.dtype) == (values.shape, values.dtype):
+                self._buffers[1] = self._write(1, mx.zeros_like(values))
+                return
+        _Proxy.__setattr__(self, name, value)
+
+    @property
+    def state(self) -> tuple[Any, ...]:
+        """Layers that share a cache read it so, unless it has the method ``keys_and_values``."""
+        if not self._state_is_rows:
+            raise Unsupported("the model reads a cache's 'state'")
         return self.keys_and_values()
 
     def keys_and_values(self) -> tuple[Any, ...]:

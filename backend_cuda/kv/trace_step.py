@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from backend_cuda.compiler.frontend import kv_axis, opaque_ops
-from backend_cuda.compiler.frontend.integers import TracedInt
+from backend_cuda.compiler.frontend.integers import TracedInt, is_at_least
 from backend_cuda.compiler.frontend.trace import trace
-from backend_cuda.compiler.ir.graph import Node, Unsupported
+from backend_cuda.compiler.ir.graph import Node, Op, Unsupported, walk
 from backend_cuda.compiler.passes import attention
-from backend_cuda.compiler.passes.rewrite import rewrite
+from backend_cuda.compiler.passes.rewrite import Rule, rewrite
 from backend_cuda.kv import layers, proxies, trace_contexts
 from backend_cuda.kv.contexts import Contexts
 from backend_cuda.kv.layers import CacheLayout
@@ -22,6 +22,7 @@ Function = Callable[[list[Any], list[mx.array], Sequence[TracedInt]], Sequence[m
 
 _INTEGERS = 5  # For each group. See ``KVPosition.integers``.
 _LENGTH, _VISIBLE = 2, 4  # Which of them count the rows in use, and the last of those that the step sees.
+_RULES = (*attention.RULES, Rule(Op.SLICE, kv_axis.end_of_partition_to_top_k))
 
 
 class TracedStep(NamedTuple):
@@ -108,12 +109,15 @@ def trace_step(function: Function, session: Session, contexts: Contexts, numbers
         return [*(x for proxy in kv for x in proxy.written()), *new_states, *traced_contexts.written.values(), *results]
 
     own = [*buffers, *stacks, *paddings]
-    outputs = rewrite(trace(step, [*own, *traced_contexts.examples()], first_number + numbers), attention.RULES)
+    outputs = rewrite(trace(step, [*own, *traced_contexts.examples()], first_number + numbers), _RULES)
     first_append = len(buffers) + len(stacks)
     first_result = first_append + len(traced_contexts.written)
     axes = {size: (i, _INTEGERS * i + _LENGTH) for i, size in enumerate(sizes)}
     for i, size in enumerate(context_sizes):
         axes[size] = len(sizes) + i // trace_contexts.INTEGERS, first_context + i
+    for node in walk(outputs):
+        if node.op == Op.TOP_K and not is_at_least(axes[node.inputs[0].shape[-1]][1], node.shape[-1]):
+            raise Unsupported("a top-k of more rows than a cache has")
     return TracedStep(
         state=outputs[:first_append],
         appends=outputs[first_append:first_result],
@@ -160,6 +164,8 @@ class _TracedGroup(NamedTuple):
         batch, heads, size, width = kv_axis.true_shape(buffers[number])
         if rows.shape != (batch, heads, self.group.tokens, width):
             raise Unsupported("a cache update that is not the step's tokens")
+        if not width:  # A model that needs only keys may store values of no width.
+            return buffers[number]
         sequences = self.sequences if self.group.batch and batch > 2 else mx.array(batch)
         return opaque_ops.cache_write(buffers[number], rows, self.next_row, sequences, size)
 

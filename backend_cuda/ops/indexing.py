@@ -35,6 +35,5 @@ def take_along_axis(a: mx.array, /, indices: mx.array, *args: Any, stream: Strea
 
 def _target(x: mx.array, indices: mx.array) -> Gpu | None:
     """The kernel has no derivative, so transformations keep MLX's own op."""
-    fits = x.ndim and 0 < x.size <= _LARGEST and 0 < indices.size <= _LARGEST
-    gpu = device.target() if fits and mx.issubdtype(indices.dtype, mx.integer) else None
-    return gpu if gpu and not transforming() else None
+    fits = not transforming() and x.ndim and 0 < x.size <= _LARGEST and 0 < indices.size <= _LARGEST
+    return device.target() if fits and mx.issubdtype(indices.dtype, mx.integer) else None

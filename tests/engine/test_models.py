@@ -15,15 +15,13 @@ from mlx_lm.tuner.utils import linear_to_lora_layers
 from oracle import exact
 
 DECLINED = {
-    *("deepseek_v32", "glm_moe_dsa", "phi3small"),  # They use a cache's length in Python.
-    *("dbrx", "gpt_bigcode"),  # They read a value in Python.
-    *("deepseek_v41", "llama4"),  # They have caches of their own.
-    "gemma3n",  # It assigns to its weights at every step.
+    "deepseek_v41",  # It has a cache of its own.
     *(("internlm2", "internlm3") if mlx_lm.__version__.startswith("0.31") else ()),
 }
 PROMPTS_DECLINED = DECLINED | {
     *("bailing_hybrid", "bailing_moe_linear", "jamba", "mamba", "recurrent_gemma"),  # They loop over tokens in Python.
-    "longcat_flash_ngram",  # It uses a length in Python.
+    "dbrx",  # So does this, and reads their routes.
+    *("deepseek_v32", "glm_moe_dsa", "longcat_flash_ngram"),  # They use a length in Python.
     "plamo3",  # Its first call changes Python state.
 }
 
@@ -39,8 +37,7 @@ def test_every_architecture_past_a_window_and_a_growth(cpu, twins, name):
     else:
         assert pair.decode(14) == 14
         assert not pair.reasons()
-    if name != "llama4":  # The chunked cache of mlx-lm 0.31 takes no prompt here.
-        prompts += pair.prompts(17)
+    prompts += pair.prompts(17)
     assert (prompts < 2) == bool(pair.reasons("prompt")) == (name in PROMPTS_DECLINED)
 
 

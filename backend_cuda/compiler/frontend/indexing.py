@@ -41,6 +41,17 @@ def arange(start: Any, stop: Any = None, step: Any = None, dtype: mx.Dtype | Non
     return values.astype(dtype or mx.int32)
 
 
+def with_positions(numpy_arange: Function) -> Function:
+    """Let NumPy's ``arange`` count from a position. It then gives one of MLX's arrays, which NumPy cannot read."""
+
+    def function(*args: Any, **kwargs: Any) -> Any:
+        if TracedInt in map(type, args) and not kwargs:
+            return arange(*args).astype(mx.int64)
+        return numpy_arange(*args, **kwargs)
+
+    return function
+
+
 def with_empty_lists(tolist: Function) -> Function:
     """An empty vector has no value to read, as where a vision tower splits its patches between one image."""
 

@@ -105,7 +105,8 @@ class TracedInt(mx.array):
         return NotImplemented
 
     __radd__ = __add__
-    __index__ = __int__ = __float__ = item = _refuse
+    __index__ = __int__ = __float__ = _refuse
+    item = max = __copy__  # type: ignore[assignment]  # Code that takes it for a batch's offsets asks for these.
     __iadd__ = __isub__ = __imul__ = __itruediv__ = __ifloordiv__ = __imod__ = __ipow__ = _not_in_place
     __eq__, __ne__ = _comparison(operator.eq), _comparison(operator.ne)  # type: ignore[assignment]
     __lt__, __le__ = _comparison(operator.lt), _comparison(operator.le)
@@ -123,6 +124,11 @@ class _Comparison(mx.array):
         if _tracing.scope is None:
             raise Unsupported(_IN_PYTHON)
         return _tracing.scope.compare(*self._question)
+
+
+def is_at_least(slot: int, least: int) -> bool:
+    """Say whether an integer is, and keep the trace to the calls that get the same answer."""
+    return bool(_Comparison(mx.array(True), operator.ge, slot, least))
 
 
 def distance(start: Any, stop: Any) -> int | None:

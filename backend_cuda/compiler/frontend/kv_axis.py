@@ -124,6 +124,16 @@ HIDING = {
 """What replaces attributes of ``mx.array`` during a trace. Ordinary arrays see no difference."""
 
 
+def end_of_partition_to_top_k(b: Builder, node: Node) -> Node | None:
+    """Only ``argpartition`` is lowered to a sort along a cache, and it promises no order within either part."""
+    [order], start, count = node.inputs, node.attrs["starts"][-1], node.shape[-1]
+    if order.op != Op.ARGSORT or (size := order.shape[-1]) not in SIZES or order.shape[:-1] != node.shape[:-1]:
+        return None
+    if set(node.attrs["steps"]) != {1} or start not in (0, size - count) or count > size // 2:
+        return None
+    return b.node(Op.TOP_K, (order.inputs[0], b.scalar(size, mx.int32)), node.shape, mx.uint32, largest=start > 0)
+
+
 def read_only_by_attention(outputs: Sequence[Node]) -> set[int]:
     """Return the sizes along which a kernel can compute everything row by row, where attention reads it.
 
@@ -171,6 +181,12 @@ def _within_bounds(
         return [last.filled(b, each, 0) for each in inputs], attrs
     if node.op == Op.REDUCE and last and "softmax" in attrs:  # A mean would hide the size in a scalar.
         return [last.filled(b, inputs[0], -inf if attrs["kind"] == "max" else 0)], attrs
+    if node.op == Op.TOP_K and last and last.visible is None:
+        return [inputs[0], last.length(b)], attrs
+    if node.op in (Op.TAKE, Op.TAKE_ALONG):
+        rows = bounds.get(source[attrs["axis"]])
+        if rows is None or (rows.visible is None and mx.issubdtype(inputs[1].dtype, mx.unsignedinteger)):
+            return inputs, attrs  # A negative index would count from the end of the buffer.
     if keeps_rows(node, bounds):
         return inputs, attrs
     raise Unsupported(f"{node.op} along the length of a cache")

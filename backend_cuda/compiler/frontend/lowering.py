@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from backend_cuda.compiler.frontend import calls
+from backend_cuda.compiler.frontend import calls, kv_axis
 from backend_cuda.compiler.ir.builder import Builder, Shape, resized
 from backend_cuda.compiler.ir.graph import MAPS, Node, Op, Unsupported
 
@@ -338,6 +338,8 @@ def _(b: Builder, p: Primitive) -> Node:
 @_rule("Scatter")
 def _(b: Builder, p: Primitive) -> Node:
     (x, *indices, values), (kind, axes) = p.inputs, p.arguments
+    if 0 in values.shape:
+        return x
     sizes = values.shape[-len(x.shape) :]
     rows, flat, order = _as_rows(b, x, indices, axes, sizes)
     values = b.transpose(b.reshape(values, (prod(values.shape) // prod(sizes), *sizes)), [0, *(1 + i for i in order)])
@@ -392,7 +394,8 @@ def _(b: Builder, p: Primitive) -> Node:
 def _(b: Builder, p: Primitive) -> Node:
     axis = p.arguments[-1]
     x = b.swap(p.inputs[0], axis, -1)
-    if x.shape[-1] > _LONGEST_SORT or x.dtype.size == 8:
+    may_be_top_k = p.name == "ArgPartition" and x.shape[-1] in kv_axis.SIZES
+    if (x.shape[-1] > _LONGEST_SORT and not may_be_top_k) or x.dtype.size == 8:
         raise Unsupported("a long sort, or one of 64-bit keys")
     order = b.node(Op.ARGSORT, (x,), x.shape, mx.uint32)
     return b.swap(order if p.name.startswith("Arg") else b.take_along(x, order, len(x.shape) - 1), axis, -1)

@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from math import prod
 from types import FunctionType
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import mlx.core as mx
 import numpy as np
@@ -44,7 +44,7 @@ class _Recording(threading.local):
 
 
 _recording = _Recording()
-_stock_depends = mx.depends
+_stock_depends, _stock_zeros_like = mx.depends, mx.zeros_like
 
 
 @contextmanager
@@ -102,6 +102,7 @@ def swaps() -> Iterator[tuple[Any, str, Callable[..., Any]]]:
     yield mx, "concat", _concatenate
     yield mx, "contiguous", lambda x, *_, **__: mx.stop_gradient(x)
     yield mx, "depends", _depends
+    yield mx, "zeros_like", _zeros_like
     yield mx.fast, "rms_norm", _rms_norm
     yield mx.fast, "layer_norm", _layer_norm
     yield mx.fast, "rope", _rope
@@ -116,6 +117,7 @@ def wraps() -> Iterator[tuple[Any, str, Callable[[Callable[..., Any]], Callable[
     """These keep their meaning, whoever has replaced them, and also take a ``TracedInt``."""
     yield mx.array, "__getitem__", indexing.with_slices
     yield mx.array, "tolist", indexing.with_empty_lists
+    yield np, "arange", indexing.with_positions
     yield mx.array, "reshape", indexing.with_sizes
     for name in ("reshape", "broadcast_to", "zeros", "ones", "full"):
         yield mx, name, indexing.with_sizes
@@ -128,12 +130,26 @@ def _emit(op: Op, operands: Sequence[mx.array | None], shape: Sequence[int], dty
 
 
 class HiddenKeys:
-    """Stands for ``cache.keys``, which pipelines tie to a ``send`` with ``mx.depends``. A program sends in any case."""
+    """Stands for ``cache.keys`` or ``values``, which models tie to other work with ``mx.depends``.
+
+    A program does all its work in any case.
+    """
 
     def __getattr__(self, _: Any) -> NoReturn:
         raise Unsupported("the model reads a cache's 'keys'")
 
     __getitem__ = __getattr__
+
+
+class ZerosLike(NamedTuple):
+    """Stands for ``mx.zeros_like(cache.keys)``, which a model that has no use for a cache's values puts there."""
+
+    keys: HiddenKeys
+
+
+def _zeros_like(a: Any, *args: Any, **kwargs: Any) -> Any:
+    is_hidden = type(a) is HiddenKeys and not (args or kwargs)
+    return ZerosLike(a) if is_hidden else _stock_zeros_like(a, *args, **kwargs)
 
 
 def _depends(inputs: Any, dependencies: Any) -> Any:

@@ -41,9 +41,13 @@ def trace(function: Function, arrays: Sequence[mx.array], integers: int = 0) -> 
     except Exception as error:  # Whatever the model cannot do with traced arrays, it does op by op.
         raise Unsupported(_reason(error)) from error
     outputs = _graph(records, tags, len(arrays))
-    for node in walk(outputs):
-        if 0 in node.shape or node.dtype == mx.float64:
-            raise Unsupported("an array that is empty or float64")
+    nodes = walk(node for node in outputs if node.op != Op.INPUT)  # No kernel touches an input that is only handed on.
+    if any(0 in node.shape or node.dtype == mx.float64 for node in nodes):
+        raise Unsupported("an array that is empty or float64")
+    buffers = [node.inputs[0] for node in nodes if node.op == Op.CACHE_WRITE]
+    buffers += [node.attrs["slot"] for node in nodes if node.op == Op.KV_APPEND]
+    if len(set(buffers)) < len(buffers):
+        raise Unsupported("a cache whose values are replaced after they were read")
     return outputs
 
 

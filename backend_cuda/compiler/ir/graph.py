@@ -8,6 +8,7 @@ op                    inputs                     attrs and meaning
 ``input``                                        ``slot``: an array passed at each step
 ``integer``                                      ``slot``: an int32 of shape ``()`` that the host knows at each step
 ``weight``                                       ``array``: an evaluated array, the same at each step
+``stack``             weights                    those along a new first axis. Products read each where it lies
 ``pool``                                         ``address``, ``store``: one part of the GPU's pool of streamed experts
 ``fetch``             experts [i], layer, ...    their slots in the pool, filled once the other inputs are computed
 ``scalar``                                       ``value``, of shape ``()``
@@ -24,6 +25,8 @@ op                    inputs                     attrs and meaning
 ``put_along``         x, indices, values         ``axis``; the last of equal indices wins. Their other axes are equal
 ``reduce``            x                          ``kind`` (sum, prod, max, min) of the last axis, kept as 1
 ``argsort``           x                          along the last axis: ascending, stable, NaN last; uint32
+``top_k``             x, length ()               ``largest``: the places, in order, of the largest or smallest among
+                                                 a row's first ``length``. Ties go as in ``argsort``; uint32
 ``matmul``            x [..., m, k], w           w is [..., n, k], with x's batch shape and dtype; float32 sums
 ``dequantize``        w, scales[, biases]        ``format``
 ``qmm``               x [r, k], w, scales[, b]   ``format``; w is a 2-D ``weight``; gives ``x @ w.T``, [r, n]
@@ -62,6 +65,7 @@ class Op(str, Enum):
     INPUT = "input"
     INTEGER = "integer"
     WEIGHT = "weight"
+    STACK = "stack"
     POOL = "pool"
     FETCH = "fetch"
     SCALAR = "scalar"
@@ -78,6 +82,7 @@ class Op(str, Enum):
     PUT_ALONG = "put_along"
     REDUCE = "reduce"
     ARGSORT = "argsort"
+    TOP_K = "top_k"
     MATMUL = "matmul"
     DEQUANTIZE = "dequantize"
     QMM = "qmm"

@@ -46,6 +46,8 @@ def evaluate(node: Node, inputs: Sequence[mx.array]) -> mx.array:
     match node.op:
         case Op.WEIGHT:
             return attrs["array"]
+        case Op.STACK:
+            return mx.stack(list(inputs))
         case Op.SCALAR:
             return mx.array(attrs["value"], node.dtype)
         case Op.IOTA:
@@ -77,6 +79,9 @@ def evaluate(node: Node, inputs: Sequence[mx.array]) -> mx.array:
             return getattr(mx, attrs["kind"])(wide, -1, keepdims=True).astype(node.dtype)
         case Op.ARGSORT:
             return mx.argsort(x, -1)
+        case Op.TOP_K:
+            order, count = mx.argsort(x[..., : inputs[1].item()], -1), node.shape[-1]
+            return mx.sort(order[..., -count:] if attrs["largest"] else order[..., :count], -1)
         case Op.MATMUL:
             return (x.astype(mx.float32) @ inputs[1].astype(mx.float32).swapaxes(-1, -2)).astype(node.dtype)
         case Op.DEQUANTIZE:

@@ -269,6 +269,13 @@ def _argsort(node: Node, x: Node) -> None:
     _gives(node, x.shape, mx.uint32)
 
 
+@_spec(Op.TOP_K, inputs=2, largest=bool)
+def _top_k(node: Node, x: Node, length: Node) -> None:
+    _require(x.shape and node.shape[-1:] <= x.shape[-1:], "needs rows that are at least as long as its own")
+    _are_counts(length)
+    _gives(node, (*x.shape[:-1], *node.shape[-1:]), mx.uint32)
+
+
 # Products
 
 
@@ -289,7 +296,14 @@ def _unpacked_shape(node: Node, w: Node, *factors: Node) -> Shape:
 
 
 def _are_in_memory(*weights: Node) -> None:
-    _require(all(each.op in (Op.WEIGHT, Op.POOL) for each in weights), "needs weights that are not computed")
+    _require(all(each.op in (Op.WEIGHT, Op.STACK, Op.POOL) for each in weights), "needs weights that are not computed")
+
+
+@_spec(Op.STACK, inputs=_at_least(1))
+def _stack(node: Node, *weights: Node) -> None:
+    _require(all(each.op == Op.WEIGHT for each in weights), "needs weights that are not computed")
+    for each in weights:
+        _gives(node, (len(weights), *each.shape), each.dtype)
 
 
 @_spec(Op.MATMUL, inputs=2)

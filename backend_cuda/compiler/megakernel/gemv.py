@@ -42,13 +42,14 @@ class _ItemWriter:
         staging = [] if self.stored_x else [self._compute_activations()]
 
         with body.stage(inline=True) as start:
-            # A format without scales or biases passes an address that is not read.
-            codes, scales, biases = map(values.address, (*self.packed, self.packed[-1], self.packed[-1])[:3])
             matrix = self.matrix()
+            # A format without scales or biases passes an address that is not read.
+            packed = (*self.packed, self.packed[-1], self.packed[-1])[:3]
+            codes, scales, biases = (self._address(each, matrix) for each in packed)
             # A lane knows the row of x for one column: to copy it, or else to read it at each turn.
             x_row = self.x_row(variable("(threadIdx.x % 32)" if plan.is_staged else "(threadIdx.x % 32 / 4)", 32))
             kind, shared = self._declare_block()
-            first = f"{matrix} * {self.n} + {self.first_row}"
+            first = self.first_row if packed[0].op == Op.STACK else f"{matrix} * {self.n} + {self.first_row}"
             rows = f"math::min({self.n} - int({self.first_row}), {plan.tiling.block_rows})"
             log2_split_k = plan.tiling.split_k.bit_length() - 1
             body.emit(f"{kind}::start({shared}, {codes}, {scales}, {biases}, {first}, {rows}, {log2_split_k});")
@@ -80,6 +81,11 @@ class _ItemWriter:
 
     def result_row(self, token: Index) -> tuple[Index, Index]:
         return self.item, token
+
+    def _address(self, weights: Node, matrix: str) -> str:
+        """Return where a stack starts, or if its matrices lie apart, where this one does."""
+        *others, last = map(self.values.address, weights.inputs if weights.op == Op.STACK else [weights])
+        return "".join(f"{matrix} == {i} ? {address} : " for i, address in enumerate(others)) + last
 
     def _compute_activations(self) -> Stage:
         body, columns, half = self.body, self.plan.columns, C_TYPES[self.x.dtype]

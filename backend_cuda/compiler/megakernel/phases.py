@@ -3,8 +3,10 @@
 from collections.abc import Callable, Sequence
 from math import gcd
 
+import mlx.core as mx
+
 from backend_cuda.compiler.codegen.body import THREADS
-from backend_cuda.compiler.codegen.index import ZERO, Coords, variable
+from backend_cuda.compiler.codegen.index import ZERO, Coords, flatten, variable
 from backend_cuda.compiler.codegen.tiles import lanes_for
 from backend_cuda.compiler.codegen.values import replaced
 from backend_cuda.compiler.ir.analysis import reduced_length, size
@@ -17,6 +19,8 @@ from backend_cuda.tuning import megakernel as tuning
 from backend_cuda.tuning.experts import COPYING_BLOCKS
 
 _MAX_WIDTH = 8  # Half-precision values in the widest load.
+_KEY_BITS = {mx.bfloat16: 16, mx.float16: 24}  # Of a float32's, in whole bytes.
+_TOP_K_BYTES = 9344  # Room for a ``TopK``.
 
 
 def write(body: PhaseBody, gpu: Gpu, gemv_blocks: int) -> None:
@@ -29,6 +33,8 @@ def write(body: PhaseBody, gpu: Gpu, gemv_blocks: int) -> None:
             attention.write(body, values, root, gpu)
         case Op.DELTA_STATE:
             delta.write(body, values, root)
+        case Op.TOP_K:
+            _top_k(body, values, root)
         case Op.GROUPS:
             _groups(body, values, root)
         case Op.ASSIGN:
@@ -91,6 +97,21 @@ def _cache_write(body: PhaseBody, values: PhaseValues, root: Node) -> None:
             row = body.let("u32", f"wrap({values.at(position, ())} + {coords[2]}, {capacity})")
             offset = values.cache_offset(root, replaced(coords, 2, variable(row, buffer.shape[2])))
             body.store(values.pointer(buffer, constant=False), C_TYPES[rows.dtype], offset, [values.at(rows, coords)])
+
+
+def _top_k(body: PhaseBody, values: PhaseValues, root: Node) -> None:
+    x, length = root.inputs
+    row = body.spread(root.shape[:-1])
+    kind = f"TopK<{root.shape[-1]}, {root.attrs['largest']:d}, {_KEY_BITS.get(x.dtype, 32)}>"
+    with body.stage():
+        with body.scope("const auto key = [&](u32 place)", "};"):
+            body.emit(f"return sort_key({values.at(x, (*row, variable('place', x.shape[-1])))});")
+        shared = body.shared_pointer(kind, body.reserve(_TOP_K_BYTES))
+        out = f"{values.pointer(root, constant=False)} + {flatten((*row, ZERO), root.shape)}"
+        body.emit(
+            f"static_assert(sizeof({kind}) <= {_TOP_K_BYTES});",
+            f"{shared}->select(key, {values.at(length, ())}, {out});",
+        )
 
 
 def _groups(body: PhaseBody, values: PhaseValues, root: Node) -> None:

@@ -10,6 +10,7 @@ _HEADERS = (
     "megakernel/groups.cuh",
     "megakernel/lane_attention.cuh",
     "megakernel/tensor_attention.cuh",
+    "megakernel/top_k.cuh",
     "delta/delta_rule.cuh",
     "experts.cuh",
 )

@@ -14,7 +14,7 @@ from backend_cuda.compiler.ir.analysis import LAYOUT, LEAVES, ancestors, reduced
 from backend_cuda.compiler.ir.graph import Node, Op, walk
 from backend_cuda.tuning import megakernel as tuning
 
-HEAVY = (Op.GEMV, Op.ATTENTION, Op.DELTA_STATE, Op.GROUPS, Op.ASSIGN, Op.FILL)
+HEAVY = (Op.GEMV, Op.ATTENTION, Op.DELTA_STATE, Op.TOP_K, Op.GROUPS, Op.ASSIGN, Op.FILL)
 """Ops that have a kernel of their own, rather than generated code."""
 _ELEMENTWISE = (Op.MAP, Op.CAST, Op.RESHAPE)
 

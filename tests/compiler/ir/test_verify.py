@@ -57,6 +57,8 @@ def good_nodes():
         (node(Op.PUT_ALONG, [x(4), routes, x(2)], (4,), axis=0), shape),
         (node(Op.REDUCE, [x(2, 3)], (2, 1), kind="sum"), shape),
         (node(Op.ARGSORT, [x(3)], (3,), U32), shape),
+        (node(Op.TOP_K, [x(2, 5), x(dtype=U32)], (2, 3), U32, largest=True), "at least as long"),
+        (node(Op.STACK, [node(Op.WEIGHT, (), (3,), array=mx.zeros(3))] * 2, (2, 3)), shape),
         (node(Op.MATMUL, [x(2, 3), x(4, 3)], (2, 4)), shape),
         (node(Op.DEQUANTIZE, packed(5), (5, 64), format=FOUR_BITS), shape),
         (node(Op.QMM, [x(2, 64), *packed(5)], (2, 5), format=FOUR_BITS), shape),
