@@ -37,7 +37,7 @@ class Operands(NamedTuple):
 class HiLoSplit:
     """Makes ``parts`` rows of f16 for each row of x, and each row's scale. ``per_token`` is as in :class:`Product`.
 
-    If ``summed``, each scale is followed by the sums that the GEMM needs for affine weights.
+    If ``summed``, the scales are followed by the sums that the GEMM needs for affine weights.
     """
 
     dtype: mx.Dtype
@@ -55,7 +55,7 @@ class HiLoSplit:
         return kernel("gemm/split", gpu, X=self.dtype, PARTS=self.parts, **options)
 
     def __call__(self, x: mx.array, integers: mx.array, rows: int, gpu: Gpu, stream: Stream = None) -> list[mx.array]:
-        scales = (rows, 1 + self.k // SUMMED_COLUMNS) if self.summed else (rows,)
+        scales = (1 + self.k // SUMMED_COLUMNS, rows) if self.summed else (rows,)
         return self.kernel(gpu)(
             [x, integers], [(rows, self.parts, self.k), scales], [mx.float16, mx.float32], [rows, self.k],
             blocks=grid(1, rows), threads=_SPLIT_THREADS, stream=stream,

@@ -18,6 +18,10 @@ LAYERS_AHEAD = 2
 its buffers."""
 PACED_TOKENS = 256
 """Below this many tokens those buffers are small, so the host never waits."""
+SCRATCH_BYTES_AHEAD = 512 << 20
+PACED_SCRATCH_BYTES = 16 << 20
+"""The host waits for all but the last run of launches while their scratch buffers take more than the first. It counts
+only buffers of at least the second, since the GPU keeps up with runs that have smaller ones."""
 
 MIN_LANES = 8
 """The threads that share a row of a reduction. Fewer would read less than a cache line together."""

@@ -1,5 +1,7 @@
 """Kernels that follow each other in a prompt, with no eager launch between them."""
 
+import threading
+from collections import deque
 from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -48,6 +50,25 @@ class _Chunk(NamedTuple):
     """Of those inputs and outputs, in the table of addresses."""
 
 
+class _InFlight(threading.local):
+    """The runs whose large scratch buffers MLX may still hold. A model's blocks may each be a run."""
+
+    def __init__(self) -> None:
+        self._runs = deque[tuple[mx.array, int]]()
+
+    def make_room(self) -> None:
+        runs = self._runs
+        while len(runs) > 1 and sum(size for _, size in runs) > tuning.SCRATCH_BYTES_AHEAD:
+            mx.eval(runs.popleft()[0])
+
+    def add(self, done: mx.array, scratch: mx.array) -> None:
+        if scratch.nbytes >= tuning.PACED_SCRATCH_BYTES:
+            self._runs.append((done, scratch.nbytes))
+
+
+_in_flight = _InFlight()
+
+
 class DirectRun(LazyRun):
     """The kernels are launched at once, on MLX's stream. Only the run's outputs are arrays.
 
@@ -84,6 +105,7 @@ class DirectRun(LazyRun):
             chunks = self._recorded[key] = self._record(arrays, bucket)
         if not self._addresses.hold():
             self._locate_weights()
+        _in_flight.make_room()
         table, loan = self._table.copy(), mlx_stream.Loan(self._gpu)
         try:
             for launch, inputs, shapes, dtypes, entries in chunks:
@@ -91,7 +113,8 @@ class DirectRun(LazyRun):
                 launch(loan.stream, table)
         finally:
             ended = loan.end()
-        _scratch, *outputs, self._last = ended
+        scratch, *outputs, self._last = ended
+        _in_flight.add(self._last, scratch)
         return outputs
 
     def _locate_weights(self) -> None:

@@ -106,7 +106,7 @@ template <bool ALIGNED> struct Producer {
 
   DEVICE void copy_row_scales(Assignment& assignment, u32 start) {
     const u32 token = threadIdx.x % TOKENS, r = threadIdx.x / QUADS, quad = threadIdx.x % QUADS;
-    x_scales = operands.x_scales + u64(start + token) * X_SCALES_PITCH;
+    x_scales = operands.x_scales + start + token;
     copy<4>(&assignment.x_scales[token], x_scales, threadIdx.x < tile.tokens);
     if constexpr (SCALED_WEIGHTS) {
       const u8* scales = r < THREAD_COLUMNS ? sources[0].scales : sources[OPERANDS - 1].scales;
@@ -234,7 +234,7 @@ template <bool ALIGNED> struct Producer {
 
   DEVICE void copy_x_sums(StageWith<false>&, u32) const {}
   DEVICE void copy_x_sums(StageWith<true>& stage, u32 k_stage) const {
-    copy<4>(&stage.x_sums[threadIdx.x % TOKENS], x_scales + 1 + k_stage, threadIdx.x < tile.tokens);
+    copy<4>(&stage.x_sums[threadIdx.x % TOKENS], x_scales + u64(1 + k_stage) * operands.max_rows, threadIdx.x < tile.tokens);
   }
 
   DEVICE void copy_x(Stage& stage, u32 k_stage) const {

@@ -12,7 +12,6 @@ constexpr u32 WEIGHT_BITS = DENSE ? 8 * sizeof(W) : Format::BITS;
 // For float32 results, quantized weights are not rounded. A stage lies within one group, whose codes are multiplied as
 // they are. The group's scale then applies to that product, and its bias to the stage's sum of x.
 constexpr bool SUMMED_X = X_PARTS > 1 && !DENSE;
-constexpr u32 X_SCALES_PITCH = SUMMED_X ? 1 + K / DEPTH : 1;
 static_assert(X_PARTS == 1 || (WGMMA_TILES == 1 && DEPTH == 64));
 
 template <u32 WIDTH> using Accumulators = float[WGMMA_TILES][WIDTH / 8][4];
@@ -114,6 +113,26 @@ template <u32 SLOTS> struct Cursor {
     const bool wraps = slot == SLOTS - 1;
     slot = wraps ? 0 : slot + 1;
     parity ^= wraps;
+  }
+};
+
+// With TURNS, the two consumers start their products in turn. Otherwise they fall into step, and the tensor cores idle
+// while both prepare the next stage.
+struct Turns {
+  static DEVICE u32 own() { return threadIdx.x / PRODUCERS; }
+
+  static DEVICE void take() {
+    if constexpr (TURNS) named_barrier_sync(own(), CONSUMERS);
+  }
+  static DEVICE void pass() {
+    if constexpr (TURNS) named_barrier_arrive(3 - own(), CONSUMERS);
+  }
+
+  static DEVICE void begin() {
+    if (own() == 2) pass();
+  }
+  static DEVICE void end() {
+    if (own() == 1) take();
   }
 };
 
