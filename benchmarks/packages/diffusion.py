@@ -14,6 +14,8 @@ from mflux.models.flux.model.flux_transformer.transformer import Transformer
 from backend_cuda.synthetic import models
 
 _STEPS = 4
+_MEMORY_LIMIT = 20 * 10**9
+"""With none, MLX queues ops until their results fill the card, which other cases share."""
 _T5_WIDTH, _CLIP_WIDTH = 4096, 768
 
 
@@ -35,6 +37,7 @@ def _steps(transformer: Transformer, pixels: int, words: int) -> Iterator[None]:
 
 
 def flux(tiny: bool) -> Iterator[Figure]:
+    mx.set_memory_limit(_MEMORY_LIMIT)
     schnell = ModelConfig.schnell()
     transformer = models.randomized(Transformer(schnell, *(1, 1) if tiny else ()), 4, ModelConfig.precision)
     for pixels in (512, 1024):
