@@ -56,7 +56,7 @@ def test_every_kind_of_run_is_merged(copy):
         "kernels.json": {"card": f"{CARD}, MLX 0.32.5", "microseconds": {"a product": {"ours": 90004}}},
         "attention.json": header | {"attention": {"a layer": {"ours new": 90005}}},
         "packages.json": header | {"packages": {"qwen3-vl-2b": packages}},
-        "cold.json": header | {"cold_start": {"a first token": {"ours": 90009}}},
+        "cold.json": header | {"cold_start": {"mlx-lm: first token": {"ours": 90009}}},
     }
     for name, contents in files.items():
         (copy / name).write_text(json.dumps(contents, indent=1))
