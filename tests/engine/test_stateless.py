@@ -182,3 +182,18 @@ def test_attention_to_a_context_of_a_fixed_length(main_kernels, sequences):
     for tokens in (5, 13):
         assert check(module, normal((sequences, tokens, WIDTH), mx.float32, 1), context, padded(sequences, 41)[1])
     assert Twins.counted("traces", "prompt") == 1 and Twins.counted("attention", "kernels") >= 2
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3_moe"])
+def test_a_language_model_with_no_cache(backend, name):
+    model = tiny_models.build(name, head_dim=64)
+    assert all(check(model, tiny_models.tokens(*shape), tolerance=2e-4) for shape in ((1, 70), (3, 6), (2, 9)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "tolerance"), [(mx.float32, 1e-4), (mx.float16, 1e-2)])
+@pytest.mark.parametrize("mask_shape", [(5, 1, 1, 90), (5, 1, 90, 90), (HEADS, 90, 90), (90, 90)])
+def test_a_wide_block_with_each_kind_of_mask(gpu, dtype, tolerance, mask_shape):
+    block = Block(384)
+    block.set_dtype(dtype)
+    assert check(block, normal((5, 90, 384), dtype), normal(mask_shape, dtype, 1), tolerance=tolerance)

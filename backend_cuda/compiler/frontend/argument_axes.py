@@ -42,9 +42,10 @@ def _with_tokens(shape: Shape, dtype: mx.Dtype, tokens: int, squares: bool) -> S
     axes = [axis for axis, size in enumerate(shape) if size == tokens]
     if len(axes) > 1:
         is_square = axes[-2:] == [len(shape) - 2, len(shape) - 1]
+        is_embedding = len(shape) == 3 and shape[0] in (1, SEQUENCES) and dtype != mx.bool_
         if tokens == 1 or mx.issubdtype(dtype, mx.integer):
             axes = axes[-1:]
-        elif is_square and squares and (len(shape) != 3 or dtype == mx.bool_):
+        elif is_square and squares and not is_embedding:
             axes = axes[-2:]
         else:
             axes = [axes[-2] if is_square else next(axis for axis in axes if axis)]
