@@ -10,6 +10,8 @@ import backend_cuda
 from backend_cuda.runtime import stock
 
 SHAPES = [(24,), (5, 8), (3, 1, 7), (2, 3, 4, 8), (2, 1, 2, 3, 2, 2, 2, 8), (70, 4099)]
+PICKED = [(), (1, 1), (3,), (3, 1), (1, 2, 1, 3, 1), (2, 1, 2, 2, 1, 1)]
+"""Shapes of several arrays of indices."""
 
 
 def views(shape, dtype, seed=1):
@@ -48,7 +50,10 @@ def gathers():
                     chosen = indices((*shape[:axis], 3, *shape[axis + 1 :]), shape[axis])
                     for each in (chosen, mx.contiguous(chosen)):
                         yield stock.take_along_axis, stock.take_along_axis, (x, each, axis)
-    yield stock.getitem, stock.getitem, (normal((5, 6, 3)), (indices((2, 3), 5), indices((3,), 6)))
+    for picked in PICKED:
+        for arrays in (2, 3, 4):
+            where = tuple(indices(picked, size) for size in (5, 6, 3, 2)[:arrays])
+            yield stock.getitem, stock.getitem, (normal((5, 6, 3, 2)), where)
     yield mx.slice, mx.slice, (normal((5, 6)), mx.array([2]), (1,), (5, 3))
 
 
@@ -74,7 +79,10 @@ def scatters():
                     along = (*shape[:axis], 1, *shape[axis + 1 :])
                     for values in views(along, dtype, 3):
                         yield mx.put_along_axis, mx.put_along_axis, (x, indices(along, shape[axis]), values, axis)
-    yield added, added, (normal((5, 6)), (indices((2, 3), 5), indices((3,), 6)), normal((2, 3)))
+    for picked in PICKED:
+        for sizes in ((5, 6), (5, 6, 3)):
+            where = tuple(indices(picked, size) for size in sizes)
+            yield added, added, (normal((5, 6, 3), mx.float32), where, normal((*picked, *(3,)[: 3 - len(sizes)])))
     yield added, added, (normal((5, 8)), (slice(1, 3), slice(None, None, 2)), normal((2, 4)))
 
 

@@ -23,9 +23,10 @@ SOURCE = """
 #include <cuda/std/array>
 #include "half.h"
 namespace mlx::core::cu {
-template <class T, class I, int NIDX, int IDX_NDIM, class Size>
-__global__ void gather(T* out, Size size, unsigned slice_size, cuda::std::array<int, NIDX * IDX_NDIM> indices_shape) {
-  out[elem_to_loc_nd<IDX_NDIM>(size / HALF, indices_shape.data(), nullptr)] = BODY;
+template <class T, class I, int NIDX, int IDX_NDIM, class LocT>
+__global__ void gather(T* out, LocT size, unsigned slice_size, cuda::std::array<int, NIDX * IDX_NDIM> indices_shape) {
+  LocT idx_elem = size / HALF;
+  out[elem_to_loc_nd<IDX_NDIM>(idx_elem, indices_shape.data(), nullptr)] = BODY;
 }
 }
 """
@@ -36,14 +37,16 @@ def names(index_arrays=1, dtype="float"):
     return [f"mlx::core::cu::gather<{dtype}, int, {index_arrays}, {n}, {size}>" for n in range(11) for size in sizes]
 
 
-def test_one_variant_serves_every_number_of_axes():
-    source, kernels = variants.merge(SOURCE, names())
-    assert list(kernels.values()) == names()[-2:] * 11 and "elem_to_loc_nd" not in source
-
-
 @pytest.mark.parametrize(
-    ("source", "kernels"), [(SOURCE, names(2)), (SOURCE.replace("BODY", "IDX_NDIM"), names()), (SOURCE, names()[:4])]
+    ("arrays", "axes"), [(0, [10] * 11), (1, [10] * 11), (2, [5] * 6 + [10] * 5), (4, [2] * 3 + [8] * 6 + [9, 10])]
 )
+def test_a_variant_serves_all_whose_vectors_have_room_for_its_axes(arrays, axes):
+    source, kernels = variants.merge(SOURCE, listed := names(arrays))
+    assert list(kernels.values()) == [listed[2 * each + is_large] for each in axes for is_large in (0, 1)]
+    assert "elem_to_loc_nd" not in source
+
+
+@pytest.mark.parametrize(("source", "kernels"), [(SOURCE.replace("BODY", "IDX_NDIM"), names()), (SOURCE, names()[:4])])
 def test_variants_stay_unless_all_is_as_expected(source, kernels):
     assert variants.merge(source, kernels) == (source, {name: name for name in kernels})
 
@@ -113,6 +116,7 @@ def library(tmp_path_factory):
     }
     extern "C" int load(char* module, const char* image) { return cuModuleLoadDataEx(module, image, 0, 0, 0); }
     extern "C" int twice(int interrupt) { if (interrupt) raise(SIGINT); return result = abs(-20) + abs(-1); }
+    extern "C" int index_axes(int size, const int (&shapes)[30]) { return count_index_axes<2>(shapes, 7 * size, 7); }
     extern "C" int offset(int size, int element, const int (&shape)[10], const long long* strides) {
       return locate(count_axes(shape, size), element, shape, strides);
     }
@@ -129,6 +133,9 @@ def test_the_number_of_axes_is_found_from_the_size(library, shape):
     arrays = (ctypes.c_int * 10)(*shape, *rubbish), (ctypes.c_int64 * 10)(*strides, *rubbish)
     expected = [int(np.dot(place, strides)) for place in np.ndindex(shape)]
     assert [library.offset(len(expected), i, *arrays) for i in range(len(expected))] == expected
+    assert library.index_axes(len(expected), (ctypes.c_int * 30)(*shape, *shape, 1, 1, 9)) == len(shape) * (
+        len(expected) > 1
+    )
 
 
 def test_a_redirected_call_survives_an_interrupt_and_an_error(library, capsys):

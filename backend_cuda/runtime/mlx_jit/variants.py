@@ -1,19 +1,21 @@
 """Have one kernel stand for the variants that MLX compiles for each number of axes, of which a program uses few.
 
-The variant with the most axes takes their place, and finds the real number at run time. A launch then copies more of
-a shape or of strides than MLX filled in, which is safe: MLX's vectors always have room for ``MAX_AXES`` numbers.
+A variant with more axes takes their place, and finds the real number at run time. A launch then copies more of a shape
+or of strides than MLX filled in, but never more than its vector has room for.
 """
 
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-MAX_AXES = 10
+_MAX_AXES = 10
+_INLINE, _SMALLEST_HEAP = 10, 32
+"""The numbers that MLX's ``SmallVector`` has room for: in itself, and at least once it has outgrown that."""
 
 _KERNEL = re.compile(r"mlx::core::cu::(\w+)<(.*)>")
 _COUNT = re.compile(r"\b(IDX_)?NDIM\b")
-_HARMLESS = re.compile(r"\bint (IDX_)?NDIM\b|array<\w+, (NDIM|NIDX \* IDX_NDIM)>|\+ i \* IDX_NDIM")
-"""Uses of the count that may stay: its declaration, the types of parameters, and a step past each array of indices."""
+_HARMLESS = re.compile(r"\bint (IDX_)?NDIM\b|array<\w+, (NDIM|NIDX \* IDX_NDIM)>")
+"""Uses of the count that may stay: its declaration, and the types of parameters."""
 
 
 class _Family(NamedTuple):
@@ -22,7 +24,16 @@ class _Family(NamedTuple):
     axes: int | None = None
     edits: dict[str, str] = {}  # noqa: RUF012
     index_arrays: int | None = None
-    """The position of the number of these. The shapes of several share one vector, so they keep their variants."""
+    """The position of the number of these. Their shapes share one vector."""
+
+
+def _with_index_axes(count: str) -> dict[str, str]:
+    return {
+        "  LocT idx_elem = ": f"  const int index_axes = {count};\n  LocT idx_elem = ",
+        "elem_to_loc_nd<IDX_NDIM>(": "locate(index_axes, ",
+        "+ IDX_NDIM": "+ index_axes",
+        "i * IDX_NDIM": "i * index_axes",
+    }
 
 
 _WALK = "  {\n    IdxT loc = index;"
@@ -37,12 +48,8 @@ _FAMILIES = {
             "NDIM - 1": "axes - 1",
         },
     ),
-    "gather": _Family(3, {"elem_to_loc_nd<IDX_NDIM>(": "locate(count_axes(indices_shape, size, slice_size), "}, 2),
-    "scatter": _Family(
-        4,
-        {"elem_to_loc_nd<IDX_NDIM>(": "locate(upd_ndim - out_ndim, ", "+ IDX_NDIM": "+ upd_ndim - out_ndim"},
-        3,
-    ),
+    "gather": _Family(3, _with_index_axes("count_index_axes<NIDX>(indices_shape, size, slice_size)"), 2),
+    "scatter": _Family(4, _with_index_axes("upd_ndim - out_ndim"), 3),
     "gather_axis": _Family(2, _ALONG_AXIS),
     "scatter_axis": _Family(3, _ALONG_AXIS),
     **dict.fromkeys(("masked_scatter", "masked_scatter_vec_contiguous"), _Family()),
@@ -61,8 +68,9 @@ def merge(source: str, names: Sequence[str]) -> tuple[str, dict[str, str]] | Non
         if not (match and family):
             return None
         arguments = match[2].split(", ")
-        if family.axes is not None and (family.index_arrays is None or arguments[family.index_arrays] == "1"):
-            arguments[family.axes] = str(MAX_AXES)
+        if family.axes is not None:
+            arrays = 1 if family.index_arrays is None else int(arguments[family.index_arrays])
+            arguments[family.axes] = str(_most_axes(int(arguments[family.axes]), arrays))
             edits |= family.edits
         kernels[name] = f"mlx::core::cu::{match[1]}<{', '.join(arguments)}>"
     edited = source
@@ -70,6 +78,12 @@ def merge(source: str, names: Sequence[str]) -> tuple[str, dict[str, str]] | Non
         edited = edited.replace(old, new)
     is_as_expected = not _COUNT.search(_HARMLESS.sub("", edited)) and set(kernels.values()) <= set(names)
     return (edited, kernels) if is_as_expected else (source, {name: name for name in names})
+
+
+def _most_axes(axes: int, arrays: int) -> int:
+    """Return how many axes each of the ``arrays`` could have, in a vector that was made for ``axes`` each."""
+    room = _INLINE if arrays * axes <= _INLINE else max(_SMALLEST_HEAP, arrays * axes)
+    return min(room // max(arrays, 1), _MAX_AXES)
 
 
 def _fused(template: str, source: str) -> _Family | None:
