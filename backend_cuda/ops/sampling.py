@@ -3,8 +3,10 @@
 ``mx.compile`` writes each Python number into its kernels, so every new temperature or top-p would be a compile.
 """
 
+import math
 from collections.abc import Callable
 from functools import wraps
+from inspect import signature
 from typing import Any
 
 import mlx.core as mx
@@ -26,16 +28,15 @@ def without_baked_settings(fun: Function, compile: Function) -> Function:
     Most are a few ops, and simply run uncompiled. All do so in a trace, where the guard must see their random draws.
     """
     make, compiled = _REWRITTEN.get(fun.__name__.lstrip("_")), compile(fun)
-    ours, parameters = (make and make(fun, compile)) or fun, fun.__code__.co_varnames[: fun.__code__.co_argcount]
+    ours = (make and make(fun, compile)) or fun
 
     @wraps(fun)
     def sample(*args: Any, **kwargs: Any) -> Any:
         if not backend.active:
             return compiled(*args, **kwargs)
-        named = parameters[len(args) :]
-        if len(parameters) != 2 or set(named) != kwargs.keys() or transforming():
+        if transforming():
             return fun(*args, **kwargs)
-        return ours(*args, *(kwargs[name] for name in named))
+        return ours(*signature(fun).bind(*args, **kwargs).args) if kwargs else ours(*args)
 
     return Replacement(sample, compiled)
 
@@ -80,6 +81,17 @@ def _top_p(fun: Function, _compile: Function) -> Function | None:
     return top_p
 
 
+def _min_p(fun: Function, compile: Function) -> Function:
+    keep = compile(lambda x, margin: mx.where(x < x.max(-1, keepdims=True) + margin, -math.inf, x))
+
+    def min_p(logprobs: mx.array, share: Any, at_least: Any = 1) -> Any:
+        if not (_is_float(logprobs) and type(share) is float and 0 < share <= 1 and repr(at_least) == "1"):
+            return fun(logprobs, share, at_least)
+        return keep(logprobs, mx.array(math.log(share), logprobs.dtype))
+
+    return min_p
+
+
 def _scaled_draw(fun: Function, compile: Function) -> Function:
     """The noise is a dozen ops, so it stays compiled."""
     draw = compile(lambda logits, scale: mx.random.categorical(logits * scale))
@@ -107,7 +119,8 @@ def _whisper_draw(fun: Function, compile: Function) -> Function:
 _REWRITTEN: dict[str, Callable[[Function, Function], Function | None]] = {
     "apply_top_k": _top_k,
     "apply_top_p": _top_p,
+    "apply_min_p": _min_p,
     "categorical_sampling": _scaled_draw,
     "categorical": _whisper_draw,
 }
-"""By name, the functions of an array and one setting that have a quicker form."""
+"""By name, the functions that have a quicker form."""

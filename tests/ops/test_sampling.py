@@ -76,6 +76,7 @@ def draws(module, settings, x):
 def test_a_seed_draws_the_same_tokens(main_kernels, uncompiled, monkeypatch, name):
     settings = [
         {"temp": 0.7, "top_p": 0.9, "top_k": 20},
+        {"temp": 1.5, "min_p": 0.1},
         {"temp": 1.3, "min_p": 0.2, "min_tokens_to_keep": 1 + (name != SAMPLERS[1]) * (mx.__version__ > "0.32.2")},
         {"temp": 1, "xtc_probability": 0.5, "xtc_threshold": 0.05, "xtc_special_tokens": [1]},
         *[{"temp": 0.8, "top_n_sigma": 2.0, "typical_p": 0.9}, {"temp": 2.0, "p_less": True}] * (name == SAMPLERS[1]),
@@ -93,16 +94,17 @@ def fused_kernels(array):
 
 
 def test_no_setting_reaches_a_fused_kernel(cpu):
-    """Only the draw is fused, and one trace of it serves every temperature."""
+    """Only min-p and the draw are fused, and one trace of each serves every value."""
     module, x = fresh(SAMPLERS[0]), logprobs((1, 300), mx.float32)
-    plain, traces = fused_kernels(module.make_sampler(1.0)(x)), []
+    plain, traces = fused_kernels(module.make_sampler(1.0, min_p=0.5)(x)), []
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(mx.random, "categorical", traces.append)
+        patch.setattr(mx.array, "max", traces.append)
         sampler = module.make_sampler(0.61, 0.87, 0.03, 1, 7, 0.4, 0.11)
         assert fused_kernels(sampler(x)) == plain and not traces
 
 
-def test_a_step_that_samples_draws_as_it_would_uncompiled(cpu):
+def test_a_step_that_samples_draws_as_it_would_uncompiled(cpu, uncompiled):
     def tokens(function):
         mx.random.seed(0)
         return [function(x).item() for _ in range(4)]
