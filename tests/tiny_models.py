@@ -14,6 +14,7 @@ import numpy as np
 from mlx.utils import tree_flatten
 from mlx_lm.models.cache import make_prompt_cache
 
+from backend_cuda.compiler.frontend.integers import Scope, narrowing
 from backend_cuda.kv.contexts import Contexts
 from backend_cuda.kv.sessions import Session
 from backend_cuda.kv.trace_step import trace_step
@@ -250,7 +251,8 @@ def traced_step(model, cache, step_tokens):
     session = Session(cache, step_tokens.shape[1], rounded=True)
     step_tokens = session.padded(step_tokens)
     contexts = Contexts([step_tokens], (None,), session.tokens)
-    traced = trace_step(lambda proxies, arrays, _: [model(arrays[0], cache=proxies)], session, contexts)
+    with narrowing(Scope(session.integers())):
+        traced = trace_step(lambda proxies, arrays, _: [model(arrays[0], cache=proxies)], session, contexts)
     session.prepare()
     arrays, integers = [*session.arrays, step_tokens], session.integers()
     session.end()

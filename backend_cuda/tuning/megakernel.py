@@ -60,6 +60,10 @@ MAX_COLUMNS = 32
 """Columns of activations for one pass over the weights. Their sums fill a thread's registers."""
 MIN_DENSE_SIDE = 64
 """An unquantized matrix with a shorter side would leave most of a warp's tile empty."""
+MIN_QUERIES_OF_CACHE_GEMV = 16
+"""Queries that score the same cached keys outside attention. A plain phase reads the keys again for each."""
+WIDE_DENSE_GEMV_BYTES = 78 * 1024
+"""The least shared memory of a block that takes ``MAX_COLUMNS`` of those. A smaller GPU makes more passes instead."""
 MAX_TRANSPOSED_COPY = 1 << 20
 """Elements of a weight that is worth keeping a second time, transposed. It is meant for LoRA's first factor."""
 STAGED_BYTES = 32 * 1024

@@ -5,11 +5,13 @@ import mlx_lm
 import numpy as np
 import pytest
 import tiny_models
+from megakernel_check import assert_matches
 from mlx_lm.models import cache as lm
 from mlx_lm.tuner.lora import LoRALinear
 from oracle import exact, normal
 
 import backend_cuda
+from backend_cuda.compiler.ir.graph import Op
 from backend_cuda.kv import positions
 
 IS_OLD = mlx_lm.__version__.startswith("0.31")
@@ -101,6 +103,20 @@ def test_kernels(main_kernels, twins, name):
         pair = twins(model, 11, tolerance=1e-3)
     pair.op_by_op = tiny_models.on_the_cpu
     assert pair.decode(2) == 2
+
+
+@pytest.mark.parametrize(("lengths", "tokens"), [([66, 70, 3], 1), (70, 2)])
+def test_latent_caches_on_tensor_cores(main_kernels, uncompiled, monkeypatch, lengths, tokens):
+    monkeypatch.setattr("backend_cuda.tuning.megakernel.SMALL_VALUE", 1024)  # The picked rows are then not copied.
+    sizes = {"num_hidden_layers": 1, "num_attention_heads": 16, "qk_rope_head_dim": 64}
+    name = "deepseek_v3" if tokens > 1 else "deepseek_v32"
+    with tiny_models.on_the_cpu():
+        model = tiny_models.build(name, mx.float16, **sizes, index_n_heads=16, index_head_dim=64)
+        cache = tiny_models.prefilled(model, lengths)
+    step = tiny_models.traced_step(model, cache, tiny_models.tokens(np.size(lengths), tokens))
+    assembly = assert_matches(*step, 5e-3).assembly
+    assert "accumulate_on_tensor_cores<" in assembly.source
+    assert sum(node.op == Op.GEMV and node.inputs[2].op == Op.INPUT for node in assembly.schedule.nodes) == 1
 
 
 def test_gemma3n_with_shared_caches_keeps_its_weights(cpu, twins):

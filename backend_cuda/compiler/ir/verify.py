@@ -347,7 +347,7 @@ def _gather_qmm(node: Node, x: Node, matrices: Node, *packed: Node) -> None:
 def _gemv(node: Node, x: Node, matrices: Node, *packed: Node) -> None:
     _has_axes(3, x)
     _are_floats(node)
-    _are_in_memory(*packed)
+    _are_in_memory(*(each for each in packed if each.op != Op.INPUT))  # A KV buffer may be the matrix.
     _require(x.dtype in (mx.float16, mx.bfloat16), "needs x in a tensor core's type")
     (items, columns, width), parts = x.shape, node.attrs["parts"]
     listed = matrices.inputs[0] if matrices.op == Op.GROUPS else matrices

@@ -6,7 +6,7 @@ from backend_cuda.compiler.codegen.body import WARPS
 from backend_cuda.compiler.codegen.index import ZERO, Coords, Index, flatten, variable
 from backend_cuda.compiler.codegen.render import literal
 from backend_cuda.compiler.ir.graph import Node, Op
-from backend_cuda.compiler.megakernel.attention_plan import is_boolean, mask_of, plan_attention
+from backend_cuda.compiler.megakernel.attention_plan import cache_behind, is_boolean, mask_of, plan_attention
 from backend_cuda.compiler.megakernel.body import Kind, PhaseBody, PhaseValues
 from backend_cuda.runtime.launch import C_TYPES, ceil_div
 from backend_cuda.runtime.probe import Gpu
@@ -33,7 +33,7 @@ class _Writer:
         self.body, self.values, self.root = body, values, root
         self.q, self.k, self.v, self.length, *_ = root.inputs
         self.mask = mask_of(root)
-        self.plan = plan = plan_attention(root, gpu)
+        self.plan = plan = plan_attention(root, values.is_loaded(self.k) or values.is_loaded(self.v), gpu)
         batch, *others = plan.grid
         self.sequence, self.split, self.key_head, self.part, self.piece, self.token = body.spread(
             [batch, plan.kv_splits, *others]
@@ -79,8 +79,7 @@ class _Writer:
         self.body.emit(f"const auto queries = [&](u32 head) {{ return {query}; }};")
         self._define_pointers("keys", self.k, ZERO)
         self._define_pointers("values", self.v, self.first_value)
-        position = self.v.inputs[2]
-        spare = f"values({self.values.at(position, ())})" if is_boolean(self.mask) else "nullptr"
+        spare = f"values({self.values.at(self.v.inputs[2], ())})" if is_boolean(self.mask) else "nullptr"
         kind = f"{self._sizes()}, {C_TYPES[self.q.dtype]}"
         self.body.emit(f"accumulate_on_tensor_cores<{kind}>({self._operands()}, {spare});")
 
@@ -119,16 +118,20 @@ class _Writer:
         scale = literal(self.root.attrs["scale"], self.root.dtype)
         return f"split, {self._shared()}, {scale}, queries, keys, values, bias"
 
-    def _define_pointers(self, name: str, cache: Node, column: Index) -> None:
+    def _define_pointers(self, name: str, x: Node, column: Index) -> None:
         """The step's own rows are not in the buffer yet."""
-        values, (buffer, rows, *_) = self.values, cache.inputs
-        is_new, which = values.among_new(cache, self.key)
+        body, values, cache = self.body, self.values, cache_behind(x)
+        assert cache
+        (buffer, rows, *_), row = cache.inputs, variable("key", cache.shape[2])
+        is_new, which = values.among_new(cache, row)
         offset = values.cache_offset(cache, (self.sequence, self.key_head, ZERO, column))
         new = values.tiles.stored(rows, (self.sequence, self.key_head, which, column))
-        self.body.emit(
-            f"const auto* old_{name} = {values.pointer(buffer)} + {offset};",
-            f"const auto {name} = [&](u32 key) {{ return {is_new} ? {new} : old_{name} + key * {buffer.shape[3]}; }};",
-        )
+        body.emit(f"const auto* old_{name} = {values.pointer(buffer)} + {offset};")
+        with body.scope(f"const auto {name} = [&](u32 key)", "};"):
+            if x is not cache:
+                picked = values.at(x.inputs[1], (self.sequence, self.key_head, self.key, ZERO))
+                body.emit(f"key = wrap({picked}, {cache.shape[2]});")
+            body.emit(f"return {is_new} ? {new} : old_{name} + key * {buffer.shape[3]};")
 
     def _run(self, node: Node, head: Index, row: Index) -> list[Coords]:
         width = self.plan.run

@@ -46,10 +46,20 @@ def is_boolean(mask: Node | None) -> bool:
     return mask is not None and mask.dtype == mx.bool_
 
 
-def plan_attention(root: Node, gpu: Gpu) -> AttentionPlan:
+def cache_behind(x: Node) -> Node | None:
+    """Return the write of the cache whose rows ``x`` is: all of them, or some that are picked whole."""
+    if x.op == Op.TAKE_ALONG and x.attrs["axis"] == 2:
+        x, indices = x.inputs
+        if indices.op != Op.BROADCAST or indices.inputs[0].shape[-1:] != (1,):
+            return None
+    return x if x.op == Op.CACHE_WRITE else None
+
+
+def plan_attention(root: Node, is_stored: bool, gpu: Gpu) -> AttentionPlan:
+    """``is_stored`` says whether another phase has stored the keys or the values."""
     q, k, v, *_ = root.inputs
     (batch, query_heads, tokens, dk), key_heads, all_values = q.shape, k.shape[1], v.shape[3]
-    on_tensor_cores = _suits_tensor_cores(root, gpu)
+    on_tensor_cores = not is_stored and _suits_tensor_cores(root, gpu)
     if on_tensor_cores:
         max_heads, dv, stride = _MMA_HEADS, gcd(all_values, tuning.MAX_TENSOR_CORE_VALUES), _MMA_KEYS * WARPS
         lanes = run = 0
@@ -75,7 +85,7 @@ def _suits_tensor_cores(root: Node, gpu: Gpu) -> bool:
     if mask and is_boolean(mask):
         source = mask.inputs[0] if mask.op == Op.BROADCAST else mask
         differs_between_heads = len(source.shape) >= 3 and source.shape[-3] != 1
-        if differs_between_heads:
+        if differs_between_heads or v.op != Op.CACHE_WRITE:  # The newest row stands in for the hidden ones.
             return False
     has_whole_tiles = k.shape[3] % _KEY_WIDTH_MULTIPLE == 0 and v.shape[3] % _VALUE_WIDTH_MULTIPLE == 0
-    return has_whole_tiles and not hi_lo_parts(q.dtype, gpu) and k.op == v.op == Op.CACHE_WRITE
+    return has_whole_tiles and not hi_lo_parts(q.dtype, gpu) and all(map(cache_behind, (k, v)))

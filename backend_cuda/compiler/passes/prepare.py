@@ -23,6 +23,7 @@ def rules(gpu: Gpu) -> list[Rule]:
         Rule(Op.MATMUL, products.copy_transposed_weight),
         Rule(Op.MATMUL, partial(products.dense_matmul_to_gemv, gpu=gpu)),
         Rule(Op.MATMUL, partial(products.dense_experts_to_gemv, gpu=gpu)),
+        Rule(Op.MATMUL, partial(products.cached_keys_to_gemv, gpu=gpu)),
         Rule(Op.FETCH, fetch_to_assign_and_fill),
     ]
 

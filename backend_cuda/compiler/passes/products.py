@@ -12,7 +12,7 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from backend_cuda.compiler.ir.analysis import reduced_length, size
-from backend_cuda.compiler.ir.builder import Builder
+from backend_cuda.compiler.ir.builder import Builder, resized
 from backend_cuda.compiler.ir.graph import Node, Op
 from backend_cuda.ops.formats import DENSE, Format
 from backend_cuda.ops.plan import hi_lo_parts
@@ -103,6 +103,30 @@ def dense_experts_to_gemv(b: Builder, node: Node, gpu: Gpu) -> Node | None:
         return None
     weights = _Weights([stack], DENSE)
     return _dense_gemv(b, node, _clamped(b, b.reshape(indices, (size(indices),)), weights), weights, gpu)
+
+
+def cached_keys_to_gemv(b: Builder, node: Node, gpu: Gpu) -> Node | None:
+    """Many heads that score one head of cached keys, as in latent attention. The buffer is the GEMV's matrix.
+
+    The step's own rows may not be in it yet, so they get a small product of their own.
+    """
+    x, w = node.inputs
+    write = w.inputs[0] if w.op == Op.BROADCAST else w
+    if write.op != Op.CACHE_WRITE or len(x.shape) != 4 or write.shape != resized(w.shape, 1, 1):
+        return None
+    (buffer, rows, position, sequences), (batch, heads, tokens, width) = write.inputs, x.shape
+    if heads * tokens < tuning.MIN_QUERIES_OF_CACHE_GEMV or not _suits_tensor_cores(w, gpu):
+        return None
+    matrices = b.cast(b.map("minimum", b.iota(batch), b.map("subtract", sequences, 1)), mx.uint32)
+    is_roomy = gpu.shared_bytes >= tuning.RESIDENT_BLOCKS * tuning.WIDE_DENSE_GEMV_BYTES
+    passes = ceil_div(heads * tokens, tuning.MAX_COLUMNS if is_roomy else tuning.GROUP_COLUMNS)
+    queries = b.reshape(x, (batch, heads * tokens, width))
+    old = b.reshape(_in_passes(b, queries, matrices, _Weights([buffer], DENSE), x.dtype, gpu, passes), node.shape)
+    new = b.matmul(x, b.broadcast(rows, resized(rows.shape, 1, heads)))
+    past = b.map("subtract", b.iota(w.shape[2]), position)
+    is_new = b.compare("less", b.cast(past, mx.uint32), rows.shape[2])
+    new = b.broadcast(new, node.shape) if rows.shape[2] == 1 else b.take(new, past, 3)
+    return b.map("where", b.broadcast(is_new, node.shape), new, old)
 
 
 def _unbatched(w: Node) -> Node:
