@@ -42,6 +42,7 @@ def test_every_kernel_compiles(gpu):
     format, dtype = FORMATS[(7 + 5 * turn) % len(FORMATS)], DTYPES[turn % 3]
     kernels = [
         kernel("gemm/split", gpu, X=dtype, PARTS=2, THREADS=256, PER_TOKEN=turn % 2, SUMMED=turn % 2 == 0),
+        kernel("sum_tokens", gpu, T=mx.float32, WARPS=16, LENGTH_SLOT=1),
         kernel("gemm/route", gpu, MAX_THREADS=1024, LIMIT=64, STEP=32),
         kernel("empty", gpu),
         kernel("keep_likeliest", gpu, X=dtype, THREADS=1024),

@@ -64,6 +64,12 @@ def fits_a_row_kernel(node: Node) -> bool:
     return False
 
 
+def sums_tokens(node: Node) -> bool:
+    if node.op != Op.REDUCE or node.attrs["kind"] != "sum" or sizes.varying_axes(node):
+        return False
+    return node.inputs[0].shape[-1] == token_axis.TOKENS and node.dtype.size == 4
+
+
 def stored_matrix(product: Node) -> Node:
     """``x @ w.T`` widens a half-precision matrix, between two transposes, for a float32 x. Kernels need no copy."""
     weights = product.inputs[1]

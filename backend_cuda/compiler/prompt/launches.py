@@ -14,6 +14,7 @@ from backend_cuda.ops.attention import CausalAttention, RowAttention
 from backend_cuda.ops.gated_delta import DeltaScan
 from backend_cuda.ops.gemm import BoundGemm, Gemm
 from backend_cuda.ops.product import HiLoSplit
+from backend_cuda.ops.sum_tokens import SumTokens
 from backend_cuda.ops.thin import ThinProducts
 from backend_cuda.runtime.launch import Kernel
 from backend_cuda.runtime.probe import Gpu
@@ -38,7 +39,7 @@ class RoutingLaunch:
 
 
 _ProductOp = GemmLaunch | TiledLaunch | HiLoSplit | RoutingLaunch | ThinProducts
-KernelOp = RowKernel | _ProductOp | CausalAttention | RowAttention | DeltaScan
+KernelOp = RowKernel | _ProductOp | CausalAttention | RowAttention | DeltaScan | SumTokens
 
 
 class Launch(NamedTuple):
@@ -75,6 +76,8 @@ def bind(op: KernelOp, limits: Limits, gpu: Gpu) -> Bound:
         return Bound([kernel], partial(op.launch, kernel, max_tokens, limits.sequences))
     if isinstance(op, ThinProducts):
         return Bound([op.kernel(gpu)], lambda arrays: op.launch(arrays, max_tokens, gpu))
+    if isinstance(op, SumTokens):
+        return Bound([op.kernel(gpu)], lambda arrays: op.launch(arrays, limits.sequences, gpu))
     if isinstance(op, RoutingLaunch):
         routing = op.product.bind(max_tokens, gpu).routing
         assert routing

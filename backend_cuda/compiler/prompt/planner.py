@@ -27,6 +27,7 @@ from backend_cuda.ops.attention import RowAttention
 from backend_cuda.ops.attention_launch import KEY_MASK
 from backend_cuda.ops.gemm import Gemm
 from backend_cuda.ops.product import HiLoSplit
+from backend_cuda.ops.sum_tokens import SumTokens
 from backend_cuda.runtime.probe import Gpu
 
 _FRESH = (Op.QMM, Op.GATHER_QMM, Op.MATMUL, Op.ATTENTION, Op.DELTA_SCAN)
@@ -138,12 +139,12 @@ class Plan:
             self._array(node)
 
     def _launch_together(self, results: Sequence[Node]) -> None:
-        """With no caches, all results are queued at once, so they may as well share a kernel."""
+        """With no caches, the results that have tokens are all queued at once, so they may as well share a kernel."""
 
         def is_view(node: Node) -> bool:
             return node.op in LAYOUT and node not in self._arrays and not self._comes_from_a_kernel(node)
 
-        behind = ancestors(results, lambda node: not is_view(node))
+        behind = filter(sizes.varying_axes, ancestors(results, lambda node: not is_view(node)))
         self._plain([node for node in behind if node not in self._arrays and self._comes_from_a_kernel(node)])
 
     def _is_on_demand(self, node: Node) -> bool:
@@ -249,6 +250,9 @@ class Plan:
             and (rows := fusions.find_row_attention(node, self._tokens_slot, self._wholes, gpu))
         ):
             self._launch_row_attention(node, rows)
+        elif gpu and fusions.sums_tokens(node) and (node in self._wholes or not self._wholes):
+            [slot] = self._add(SumTokens(node.dtype, node.shape, self._tokens_slot), self._plain(node.inputs), 1)
+            self._keep(node, slot)
         elif gpu and node.op == Op.DELTA_SCAN and not self._wholes and (scan := fusions.find_delta_scan(node, gpu)):
             slots = self._add(scan, self._plain(node.inputs), 2, ends_layer=True)
             for result, index in self._results_of(node):

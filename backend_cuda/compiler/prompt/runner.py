@@ -19,6 +19,7 @@ from backend_cuda.compiler.prompt.eager import Eager, RowsInUse
 from backend_cuda.compiler.prompt.kernel_run import Bucket, DirectRun, LazyRun
 from backend_cuda.compiler.prompt.launches import INTEGERS, Launch, Limits
 from backend_cuda.compiler.prompt.planner import Plan
+from backend_cuda.compiler.prompt.row_kernel import RowKernel
 from backend_cuda.compiler.prompt.sizes import Lengths
 from backend_cuda.ops.numbers import integers_on_gpu
 from backend_cuda.runtime import launch, mlx_stream
@@ -152,10 +153,11 @@ def _by_urgency(plan: Plan) -> tuple[list[Launch], list[Launch]]:
     has_caches = bool(plan.buffers or plan.states)
     is_for_results = not has_caches or sum(each.ends_layer for each in plan.launches) <= 1
     urgent, wanted = set(plan.states), set(plan.results)
+    trailing = _trailing(plan.launches)
     at_once, lazy = [], []
     for each in reversed(plan.launches):
         is_wanted = not wanted.isdisjoint(each.outputs)
-        is_due = is_wanted and is_for_results and not isinstance(each.op, Eager)
+        is_due = is_wanted and is_for_results and trailing.isdisjoint(each.outputs)
         if is_due or each.uses_kv or not urgent.isdisjoint(each.outputs):
             at_once.append(each)
             urgent.update(each.inputs)
@@ -163,6 +165,15 @@ def _by_urgency(plan: Plan) -> tuple[list[Launch], list[Launch]]:
             lazy.append(each)
             wanted.update(each.inputs)
     return at_once[::-1], lazy[::-1]
+
+
+def _trailing(launches: Sequence[Launch]) -> set[int]:
+    """Return the outputs of eager launches, and of the fixed-size kernels that finish those, as a pooler's does."""
+    found: set[int] = set()
+    for op, inputs, outputs, *_ in launches:
+        if isinstance(op, Eager) or (isinstance(op, RowKernel) and op.blocks and not found.isdisjoint(inputs)):
+            found.update(outputs)
+    return found
 
 
 def _runs(launches: Sequence[Launch]) -> Iterator[list[Launch]]:
