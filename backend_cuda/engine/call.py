@@ -51,12 +51,12 @@ class Call(ABC):
         """Equal for calls that differ only in their arrays' shapes and types. A module may call its base class."""
 
     @property
+    @abstractmethod
     def scope(self) -> Hashable:
         """Which calls with this key the outcome of :meth:`build` stands for."""
-        return self.lengths
 
-    def is_within(self, scope: Any) -> bool:
-        return self.tokens in scope
+    @abstractmethod
+    def is_within(self, scope: Any) -> bool: ...
 
     def checkpoint(self) -> Callable[[], None]:
         """Return a function that puts the arguments and the caches back as they are now."""

@@ -1,13 +1,13 @@
 """A call of a model on any number of tokens."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from typing import Any
 
 import mlx.core as mx
 
 from backend_cuda.compiler import weights
-from backend_cuda.compiler.frontend import argument_axes, token_axis
+from backend_cuda.compiler.frontend import argument_axes, integers, token_axis
 from backend_cuda.compiler.ir.graph import Unsupported
 from backend_cuda.engine.call import Call, Function
 from backend_cuda.engine.guard.observer import Observer
@@ -49,7 +49,7 @@ class Prompt(Call):
         if tokens not in token_axis.ALL_LENGTHS:
             raise Unsupported(f"a prompt of no tokens, or of over {token_axis.ALL_LENGTHS[-1]:,}")
         self.tokens, self.lengths, self._per_token = tokens, token_axis.ALL_LENGTHS, per_token
-        self._sequences = sequences
+        self._sequences, self._ranges = sequences, dict[int, range]()
         self._specs = self._traced_specs()
         self.reopen()
         self.shapes = self.structure, *self._specs
@@ -63,6 +63,17 @@ class Prompt(Call):
 
     def reopen(self) -> None:
         self._session = PromptSession(self.cache, self.tokens)
+
+    @property
+    def scope(self) -> Hashable:
+        return self.lengths, *self._ranges.items()
+
+    def is_within(self, scope: Any) -> bool:
+        lengths, *ranges = scope
+        return self.tokens in lengths and all(self._positions().value(slot) in allowed for slot, allowed in ranges)
+
+    def _positions(self) -> integers.Scope:
+        return integers.Scope(self._session.integers(), self.tokens)
 
     def op_by_op(self) -> Any:
         with pacing.paced(self.tokens, self.cache):
@@ -86,9 +97,11 @@ class Prompt(Call):
     def _build(self, function: FlatFunction, specs: tuple[Spec, ...], lengths: range) -> PromptProgram:
         validity = token_axis.Validity(self.tokens, lengths, is_batch=self._sequences > 1)
         try:
-            return PromptProgram(function, self._session, specs, validity, self.gpu)
+            with integers.narrowing(positions := self._positions()):
+                return PromptProgram(function, self._session, specs, validity, self.gpu)
         finally:
             self.lengths = validity.lengths
+            self._ranges |= positions.ranges
 
     def run(self, program: PromptProgram, is_current: Callable[[], bool] | None = None) -> Any:
         return program.run(self._session, self.arrays, self.arguments, self._sequences, is_current)

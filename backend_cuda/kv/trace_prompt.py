@@ -10,6 +10,7 @@ from backend_cuda.compiler.frontend import kv_axis, opaque_ops
 from backend_cuda.compiler.frontend.token_axis import TOKENS
 from backend_cuda.compiler.frontend.trace import trace
 from backend_cuda.compiler.ir.graph import Node, Unsupported
+from backend_cuda.compiler.passes import top_k
 from backend_cuda.kv import proxies
 from backend_cuda.kv.layers import CacheLayout, Spec
 from backend_cuda.kv.positions import KVGroup
@@ -22,10 +23,8 @@ class TracedPrompt(NamedTuple):
     states: list[list[Node | None]]
     """Each recurrent cache's new states."""
     results: list[Node]
-
-    @property
-    def specs(self) -> dict[int, list[Spec]]:
-        return {i: [(node.shape, node.dtype) for node in nodes] for i, nodes in enumerate(self.appends)}
+    specs: dict[int, list[Spec]]
+    """Of each KV cache's buffers. One of no width is not written."""
 
     @property
     def outputs(self) -> list[Node]:
@@ -33,7 +32,7 @@ class TracedPrompt(NamedTuple):
         return [node for own in lists for node in own if node]
 
     def rewritten(self, rewrite: Callable[[list[Node]], Sequence[Node]]) -> "TracedPrompt":
-        return _unflattened(rewrite(self.outputs), self.appends, self.states)
+        return _unflattened(rewrite(self.outputs), self.appends, self.states, self.specs)
 
 
 def trace_prompt(
@@ -48,6 +47,7 @@ def trace_prompt(
     examples = [*session.states, *(mx.zeros(shape, dtype) for shape, dtype in arguments)]
     appends: list[list[mx.array]] = []
     states: list[list[mx.array | None]] = []
+    specs: dict[int, list[Spec]] = {}
 
     def prompt(inputs: list[mx.array], integers: list[mx.array]) -> list[mx.array]:
         remaining, next_slot = iter(inputs), len(inputs)
@@ -72,23 +72,27 @@ def trace_prompt(
             return kv[-1]
 
         results = function(proxies.build(session.layouts, make), list(remaining))
-        appends.extend(proxy.written() for proxy in kv)
+        specs.update((i, [(kv_axis.true_shape(x), x.dtype) for x in proxy.written()]) for i, proxy in enumerate(kv))
+        appends.extend([x for x in proxy.written() if x.shape[3]] for proxy in kv)
         states.extend(proxy.cache for proxy in recurrent)
         arrays = [x for own in (*appends, *states) for x in own if x is not None]
         if not all(isinstance(x, mx.array) for x in arrays):
             raise Unsupported("a recurrent cache that holds more than arrays")
         return [*arrays, *results]
 
-    return _unflattened(trace(prompt, examples, 1 + 2 * len(session.groups)), appends, states)
+    outputs = trace(prompt, examples, 1 + 2 * len(session.groups))
+    lengths = {kv_axis.SIZES[i]: ~(2 + 2 * i) for i in range(len(session.groups))}  # See ``integers.Scope``.
+    return _unflattened(top_k.find(outputs, lengths), appends, states, specs)
 
 
-def _unflattened(outputs: Sequence[Node], appends: Sequence[Any], states: Sequence[Any]) -> TracedPrompt:
+def _unflattened(outputs: Sequence[Node], appends: Sequence[Any], states: Sequence[Any], specs: Any) -> TracedPrompt:
     """Give the outputs the structure that ``appends`` and ``states`` have."""
     nodes = iter(outputs)
     return TracedPrompt(
         [[next(nodes) for _ in own] for own in appends],
         [[None if x is None else next(nodes) for x in own] for own in states],
         list(nodes),
+        specs,
     )
 
 

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from backend_cuda.compiler.frontend import kv_axis, opaque_ops
-from backend_cuda.compiler.frontend.integers import TracedInt, is_at_least
+from backend_cuda.compiler.frontend.integers import TracedInt
 from backend_cuda.compiler.frontend.trace import trace
-from backend_cuda.compiler.ir.graph import Node, Op, Unsupported, walk
-from backend_cuda.compiler.passes import attention
-from backend_cuda.compiler.passes.rewrite import Rule, rewrite
+from backend_cuda.compiler.ir.graph import Node, Unsupported
+from backend_cuda.compiler.passes import attention, top_k
+from backend_cuda.compiler.passes.rewrite import rewrite
 from backend_cuda.kv import layers, proxies, trace_contexts
 from backend_cuda.kv.contexts import Contexts
 from backend_cuda.kv.layers import CacheLayout
@@ -22,7 +22,6 @@ Function = Callable[[list[Any], list[mx.array], Sequence[TracedInt]], Sequence[m
 
 _INTEGERS = 5  # For each group. See ``KVPosition.integers``.
 _LENGTH, _VISIBLE = 2, 4  # Which of them count the rows in use, and the last of those that the step sees.
-_RULES = (*attention.RULES, Rule(Op.SLICE, kv_axis.end_of_partition_to_top_k))
 
 
 class TracedStep(NamedTuple):
@@ -109,15 +108,13 @@ def trace_step(function: Function, session: Session, contexts: Contexts, numbers
         return [*(x for proxy in kv for x in proxy.written()), *new_states, *traced_contexts.written.values(), *results]
 
     own = [*buffers, *stacks, *paddings]
-    outputs = rewrite(trace(step, [*own, *traced_contexts.examples()], first_number + numbers), _RULES)
+    outputs = rewrite(trace(step, [*own, *traced_contexts.examples()], first_number + numbers), attention.RULES)
     first_append = len(buffers) + len(stacks)
     first_result = first_append + len(traced_contexts.written)
     axes = {size: (i, _INTEGERS * i + _LENGTH) for i, size in enumerate(sizes)}
     for i, size in enumerate(context_sizes):
         axes[size] = len(sizes) + i // trace_contexts.INTEGERS, first_context + i
-    for node in walk(outputs):
-        if node.op == Op.TOP_K and not is_at_least(axes[node.inputs[0].shape[-1]][1], node.shape[-1]):
-            raise Unsupported("a top-k of more rows than a cache has")
+    outputs = top_k.find(outputs, {size: slot for size, (_, slot) in axes.items()})
     return TracedStep(
         state=outputs[:first_append],
         appends=outputs[first_append:first_result],

@@ -21,7 +21,7 @@ DECLINED = {
 PROMPTS_DECLINED = DECLINED | {
     *("bailing_hybrid", "bailing_moe_linear", "jamba", "mamba", "recurrent_gemma"),  # They loop over tokens in Python.
     "dbrx",  # So does this, and reads their routes.
-    *("deepseek_v32", "glm_moe_dsa", "longcat_flash_ngram"),  # They use a length in Python.
+    "longcat_flash_ngram",  # It uses a length in Python.
     "plamo3",  # Its first call changes Python state.
 }
 

@@ -92,6 +92,14 @@ def test_a_top_k_takes_all_of_a_shorter_cache(cpu, small):
     assert [compiled(normal((1, 1, 1, 32), seed=n), cache).shape[-1] for n in range(8)] == [1, 2, 3, 4, 5, 6, 6, 6]
 
 
+@pytest.mark.parametrize("picked", [8, 130])
+def test_prompts_on_each_side_of_a_top_k(cpu, twins, picked):
+    model = tiny_models.build("deepseek_v32", num_hidden_layers=1, index_topk=picked)
+    for lengths in ((picked, 17), (picked + 1, 19), (picked - 1,)):
+        assert twins(model, cache=lm.make_prompt_cache(model)).prompts(*lengths) == len(lengths)
+    assert twins.counted("traces", "prompt") == 2
+
+
 def test_a_padded_batch_past_its_top_k(cpu, twins):
     assert twins("deepseek_v32", [7, 2, 3]).decode(11) == 11
 

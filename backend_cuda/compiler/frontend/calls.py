@@ -8,7 +8,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from backend_cuda.compiler.frontend import kv_axis, opaque_ops
+from backend_cuda.compiler.frontend import kv_axis, opaque_ops, token_axis
 from backend_cuda.compiler.ir.builder import Builder, Shape
 from backend_cuda.compiler.ir.graph import Node, Op, Unsupported
 from backend_cuda.ops import primitives
@@ -68,7 +68,8 @@ def primitive(
     """Return the nodes of a call that makes the primitive again. MLX's function is looked up when it runs."""
     if name not in primitives.RULES:
         raise Unsupported(f"the primitive {name}")
-    if any(size in kv_axis.SIZES for each in inputs for size in each.shape):
+    is_at_real_sizes = token_axis.is_tracing() and name == "ScatterAxis"  # A prompt marks the keys that it has picked.
+    if any(size in kv_axis.SIZES for each in inputs for size in each.shape) and not is_at_real_sizes:
         raise Unsupported(f"the primitive {name}, along the length of a cache")
     rule, described = primitives.RULES[name], primitives.Primitive(name, state, shapes[0], dtype)
 

@@ -21,14 +21,20 @@ _IN_PYTHON = "the model uses a position or the length of a cache in Python"
 
 
 class Scope:
-    """The values of each integer for which the model's code takes the branches that it takes for the ``real`` ones."""
+    """The values of each integer for which the model's code takes the branches that it takes for the ``real`` ones.
 
-    def __init__(self, real: Sequence[int]) -> None:
-        self.real = real
+    In a prompt, the slot ``~i`` stands for integer ``i`` plus the ``tokens``.
+    """
+
+    def __init__(self, real: Sequence[int], tokens: int = 0) -> None:
+        self.real, self._tokens = real, tokens
         self.ranges: dict[int, range] = {}
 
+    def value(self, slot: int) -> int:
+        return self.real[slot] if slot >= 0 else self.real[~slot] + self._tokens
+
     def compare(self, compare: Callable[[int, int], bool], slot: int, other: int) -> bool:
-        real, kept = self.real[slot], self.ranges.get(slot, INT32)
+        real, kept = self.value(slot), self.ranges.get(slot, INT32)
         for boundary in (other, other + 1):
             if compare(boundary - 1, other) == compare(boundary, other):
                 continue
@@ -68,7 +74,12 @@ def _comparison(compare: Callable[[Any, Any], Any]) -> Callable[["TracedInt", An
         if type(other) is TracedInt and other.slot == self.slot and not token_axis.parse(abs(self.added - other.added)):
             return compare(self.added, other.added)
         result = compare(mx.array(self), mx.array(other) if type(other) is TracedInt else other)
-        return _Comparison(result, compare, self.slot, other - self.added) if type(other) is int else result
+        if type(other) is not int:
+            return result
+        if not token_axis.is_tracing() or abs(self.added) < token_axis.TOKENS // 2:
+            return _Comparison(result, compare, self.slot, other - self.added)
+        size = token_axis.parse(self.added)
+        return _Comparison(result, compare, ~self.slot, other - size.extra) if size and size.factor == 1 else result
 
     return method
 

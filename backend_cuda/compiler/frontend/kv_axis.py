@@ -124,16 +124,6 @@ HIDING = {
 """What replaces attributes of ``mx.array`` during a trace. Ordinary arrays see no difference."""
 
 
-def end_of_partition_to_top_k(b: Builder, node: Node) -> Node | None:
-    """Only ``argpartition`` is lowered to a sort along a cache, and it promises no order within either part."""
-    [order], start, count = node.inputs, node.attrs["starts"][-1], node.shape[-1]
-    if order.op != Op.ARGSORT or (size := order.shape[-1]) not in SIZES or order.shape[:-1] != node.shape[:-1]:
-        return None
-    if set(node.attrs["steps"]) != {1} or start not in (0, size - count) or count > size // 2:
-        return None
-    return b.node(Op.TOP_K, (order.inputs[0], b.scalar(size, mx.int32)), node.shape, mx.uint32, largest=start > 0)
-
-
 def read_only_by_attention(outputs: Sequence[Node]) -> set[int]:
     """Return the sizes along which a kernel can compute everything row by row, where attention reads it.
 

@@ -25,7 +25,7 @@ op                    inputs                     attrs and meaning
 ``put_along``         x, indices, values         ``axis``; the last of equal indices wins. Their other axes are equal
 ``reduce``            x                          ``kind`` (sum, prod, max, min) of the last axis, kept as 1
 ``argsort``           x                          along the last axis: ascending, stable, NaN last; uint32
-``top_k``             x, length ()               ``largest``: the places, in order, of the largest or smallest among
+``top_k``             x, length ()               ``largest``: the places of the largest or the smallest among
                                                  a row's first ``length``. Ties go as in ``argsort``; uint32
 ``matmul``            x [..., m, k], w           w is [..., n, k], with x's batch shape and dtype; float32 sums
 ``dequantize``        w, scales[, biases]        ``format``

@@ -149,6 +149,10 @@ def evaluate(node: Node, inputs: Sequence[mx.array], lengths: Lengths) -> mx.arr
             mask = rest[0] if attrs["masked"] else "causal" if attrs["causal"] else None
             sinks = rest[-1] if attrs["sinks"] else None
             return mx.fast.scaled_dot_product_attention(q, k, v, scale=attrs["scale"], mask=mask, sinks=sinks)
+        case Op.TOP_K:
+            count = node.shape[-1]
+            order = mx.argpartition(inputs[0], -count if attrs["largest"] else count - 1, axis=-1)
+            return order[..., -count:] if attrs["largest"] else order[..., :count]
         case Op.CAUSAL_MASK:
             queries = inputs[0] + mx.arange(lengths(TOKENS))[:, None]
             keys = mx.arange(lengths(node.shape[1]))

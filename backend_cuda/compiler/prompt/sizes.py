@@ -12,7 +12,7 @@ from backend_cuda.compiler.ir.graph import Node, Op, Unsupported, walk
 BATCH_TOKENS = 1
 """The integer that counts the tokens of each sequence in a batch."""
 
-_TAKE_ANY_LENGTH = (Op.ATTENTION, Op.DELTA_SCAN, Op.KV_APPEND, Op.MATMUL, Op.RESULT)
+_TAKE_ANY_LENGTH = (Op.ATTENTION, Op.DELTA_SCAN, Op.KV_APPEND, Op.MATMUL, Op.RESULT, Op.TOP_K)
 _MAX_LISTED = 8  # Constant arrays up to this size may have been written out by the model, as in ``mx.array([B, L])``.
 _ROUNDING = 2**-7  # Of bfloat16.
 
@@ -146,7 +146,7 @@ def _takes_any_length(node: Node) -> bool:
     if node.op == Op.REDUCE:
         return "softmax" in node.attrs or source.shape[-1] == TOKENS or not varies(source.shape[-1])
     if any(map(is_as_long_as_a_cache, node.inputs)):
-        return kv_axis.keeps_rows(node, kv_axis.SIZES)
+        return node.op == Op.PUT_ALONG or kv_axis.keeps_rows(node, kv_axis.SIZES)
     if node.op == Op.SLICE:
         axes = [(node.attrs["starts"][i], node.attrs["steps"][i], node.shape[i]) for i in varying_axes(source)]
         return all(step == 1 and _is_near_an_end(start) and _is_near_an_end(size) for start, step, size in axes)
