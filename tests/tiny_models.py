@@ -16,6 +16,7 @@ from mlx_lm.models.cache import make_prompt_cache
 
 from backend_cuda.compiler.frontend.integers import Scope, narrowing
 from backend_cuda.kv.contexts import Contexts
+from backend_cuda.kv.roles import Roles
 from backend_cuda.kv.sessions import Session
 from backend_cuda.kv.trace_step import trace_step
 from backend_cuda.runtime import device
@@ -250,7 +251,7 @@ def traced_step(model, cache, step_tokens):
     """Return a decode step's graph, arrays and integers. The outputs are the caches' new arrays, then the logits."""
     session = Session(cache, step_tokens.shape[1], rounded=True)
     step_tokens = session.padded(step_tokens)
-    contexts = Contexts([step_tokens], (None,), session.tokens)
+    contexts = Contexts([step_tokens], Roles([None]), session.tokens)
     with narrowing(Scope(session.integers())):
         traced = trace_step(lambda proxies, arrays, _: [model(arrays[0], cache=proxies)], session, contexts)
     session.prepare()

@@ -26,6 +26,21 @@ Function = Callable[..., Any]
 Program = StepProgram | PromptProgram
 
 
+class _Hashed:
+    """A key that is looked up several times in a call, and is too large to hash each time."""
+
+    __slots__ = ("_hash", "_value")
+
+    def __init__(self, value: Hashable) -> None:
+        self._value, self._hash = value, hash(value)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is _Hashed and self._value == other._value
+
+
 class Call(ABC):
     """Making one raises ``Unsupported`` if no program could serve it."""
 
@@ -47,7 +62,7 @@ class Call(ABC):
         self._bound = partial(function, *args, **kwargs)
         self.arguments = arguments = Arguments(args, kwargs, numbers_are_data)
         self.arrays, self.cache, self.tree = arguments.arrays, arguments.caches, arguments.tree
-        self.structure = getattr(function, "__func__", None), self.tree, len(set(map(id, self.arrays)))
+        self.structure = _Hashed((getattr(function, "__func__", None), self.tree, len(set(map(id, self.arrays)))))
         """Equal for calls that differ only in their arrays' shapes and types. A module may call its base class."""
 
     @property

@@ -14,7 +14,7 @@ from backend_cuda.engine.dispatch import serve
 from backend_cuda.engine.prompt_call import Prompt
 from backend_cuda.engine.step_call import CallKind, Step
 from backend_cuda.engine.steps import Steps
-from backend_cuda.kv import adapters, contexts, layers, pacing
+from backend_cuda.kv import adapters, layers, pacing, roles
 from backend_cuda.runtime import backend
 
 MAX_ROWS = 64
@@ -186,5 +186,5 @@ def _extent(first: mx.array) -> tuple[int, int]:
 
 def _is_per_token(x: mx.array, sequences: int, tokens: int) -> bool:
     if mx.issubdtype(x.dtype, mx.floating):
-        return contexts.is_per_token(x.shape, sequences, tokens)
+        return roles.is_per_token(x.shape, sequences, tokens)
     return x.shape[-1:] in ((), (tokens,)) or x.shape == (sequences,)

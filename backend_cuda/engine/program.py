@@ -3,17 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-import mlx.core as mx
-
 from backend_cuda.compiler import launches
 from backend_cuda.compiler.frontend import kv_axis
 from backend_cuda.compiler.ir.graph import Node, Op, Runner, Unsupported, walk
 from backend_cuda.engine.trees import Arguments, FlatFunction
-from backend_cuda.kv import contexts as kv_contexts
-from backend_cuda.kv.contexts import Contexts
+from backend_cuda.kv.contexts import Contexts, first_rows
 from backend_cuda.kv.sessions import Session
 from backend_cuda.kv.trace_step import trace_step
-from backend_cuda.runtime import turns
+from backend_cuda.runtime import stock, turns
 from backend_cuda.runtime.counters import count
 from backend_cuda.runtime.probe import Gpu
 
@@ -44,8 +41,7 @@ class StepProgram:
         self._results = [(self._pick(node), self._grown.get(node), traced.cuts(node)) for node in results]
         self._fresh = [i for i, node in enumerate(self.outputs) if node.op != Op.CACHE_WRITE]
         slots = {node.attrs["slot"] - first_argument for node in walk(nodes) if node.op == Op.INPUT}
-        self._used_contexts = [i for i, role in enumerate(contexts.roles) if role and i in slots]
-        self._anchor = min(self._grown.values(), default=min(self._used_contexts, default=0))
+        self._used_contexts = [i for i in contexts.each if i in slots]
         self._any_capacity = kv_axis.read_only_by_attention(self.outputs) if gpu else set()
         self._runners: dict[tuple[int, ...], Runner | str] = {}
         self.runner(session.capacities + contexts.capacities)
@@ -81,28 +77,22 @@ class StepProgram:
             raise Unsupported(runner)
         return runner
 
-    def run(
-        self, session: Session, contexts: Contexts, arrays: list[mx.array], integers: list[int], arguments: Arguments
-    ) -> Any:
+    def run(self, session: Session, contexts: Contexts, integers: list[int], arguments: Arguments) -> Any:
         runner = self.runner(session.capacities + contexts.capacities)
         session.prepare()
-        buffers = contexts.buffers(arrays, self._used_contexts, self._anchor) if self._used_contexts else arrays
-        inputs = session.arrays + buffers
+        inputs = [*session.arrays, *(contexts.inputs(self._used_contexts) if contexts.each else contexts.arrays)]
         pick = (runner(inputs, integers) + inputs).__getitem__
         session.advance(list(map(pick, self._state)), list(map(pick, self._fresh)))
-        grown = {i: contexts.grown(i, buffers[i]) for i in self._grown.values()}
-        if self._used_contexts:
-            kept = [grown.get(i, arrays[i]) for i in self._used_contexts]
-            kv_contexts.keep(
-                grown.get(self._anchor, arrays[self._anchor]), kept, [buffers[i] for i in self._used_contexts]
-            )
+        grown = contexts.advance(self._grown.values()) if contexts.each else []
         results = []
         for index, argument, cuts in self._results:
             if argument is not None:
                 results.append(grown[argument])
-                continue
-            result = pick(index)
-            for axis, slot in cuts:
-                result = kv_contexts.first_rows(result, axis, integers[slot])
-            results.append(result if cuts else session.unpadded(turns.lazy_view(result)))
+            elif cuts:
+                result = pick(index)
+                for axis, slot in cuts:
+                    result = stock.getitem(result, first_rows(axis, integers[slot]))
+                results.append(result)
+            else:
+                results.append(session.unpadded(turns.lazy_view(pick(index))))
         return arguments.finish(self.tree, results)

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from contextlib import AbstractContextManager, suppress
+from functools import cache
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -15,7 +16,8 @@ from backend_cuda.engine.guard.observer import Observer
 from backend_cuda.engine.program import StepProgram
 from backend_cuda.engine.trees import FlatFunction
 from backend_cuda.kv import layers, sessions
-from backend_cuda.kv.contexts import Contexts, Roles, find_roles
+from backend_cuda.kv.contexts import Contexts
+from backend_cuda.kv.roles import Roles, find_roles
 
 
 class CallKind(NamedTuple):
@@ -30,6 +32,11 @@ class CallKind(NamedTuple):
     sequences: int = 1
 
 
+@cache
+def _no_roles(arrays: int) -> Roles:
+    return Roles([None] * arrays)
+
+
 class Step(Call):
     """With ``roles``, numbers and the lengths of contexts are run-time data. It keeps there what it learns of those."""
 
@@ -42,7 +49,7 @@ class Step(Call):
         self.tokens, self.recurs, self._sequences = kind.tokens, kind.recurs, kind.sequences
         self._roles, self._ranges = roles if len(self.arrays) > 1 else None, dict[int, range]()
         self._rounded = kind.independent and len(self.arrays) == 1 and not collectives.in_use
-        self._family = self.structure, *[x.ndim for x in self.arrays]
+        self._family = (self.structure, *[x.ndim for x in self.arrays]) if self._roles is not None else None
         self.reopen()
         self.offset = self._session.offset
         self._describe()
@@ -52,13 +59,13 @@ class Step(Call):
         self._integers = self._session.integers()
 
     def _describe(self) -> None:
-        roles = self._roles.get(self._family) if self._roles else None
-        self._contexts = Contexts(self._inputs(), roles or (None,) * len(self.arrays), self.tokens)
-        self.shapes = self.structure, roles, *self._contexts.specs, *self._contexts.groups
-        self.key = self.shapes, self._session.signature, self.gpu
-
-    def _inputs(self) -> list[mx.array]:
-        return list(map(self._session.padded, self.arrays)) if self._session.repeats else self.arrays
+        session, arrays = self._session, self.arrays
+        arrays = list(map(session.padded, arrays)) if session.repeats else arrays
+        roles = (self._roles and self._roles.get(self._family)) or _no_roles(len(arrays))
+        self._contexts = Contexts(arrays, roles, self.tokens)
+        fixed = [(arrays[i].shape, arrays[i].dtype) for i in roles.fixed]
+        self.shapes = self.structure, self._contexts.signature, *fixed
+        self.key = self.shapes, session.signature, self.gpu
 
     def integers(self) -> list[int]:
         numbers = [each if type(each) is int else 0 for each in self.arguments.numbers]
@@ -76,13 +83,11 @@ class Step(Call):
         return collectives.recording()
 
     def learn(self, observer: Observer, result: Any) -> None:
-        """Roles are kept once found, since a length may equal another size by chance. Only growth is always news."""
         if self._roles is None:
             return
         with suppress(Unsupported):
             found = find_roles(self.arrays, observer.extended, self._arrays_in(result), self._sequences, self.tokens)
-            pairs = zip(self._roles.get(self._family, found), found, strict=True)
-            self._roles[self._family] = tuple(new if new and new.grows and not old else old for old, new in pairs)
+            self._roles[self._family] = self._roles.get(self._family, found).updated(found)
             self._describe()
 
     def build(self, observer: Observer, result: Any) -> StepProgram:
@@ -95,14 +100,14 @@ class Step(Call):
             self._ranges = scope.ranges
 
     def run(self, program: StepProgram) -> Any:
-        return program.run(self._session, self._contexts, self._inputs(), self.integers(), self.arguments)
+        return program.run(self._session, self._contexts, self.integers(), self.arguments)
 
     def outcome(self, result: Any) -> list[list[mx.array]]:
         """An argument that has grown is a cache like any other."""
         axes = {}
-        for x, role in zip(self.arrays, self._contexts.roles, strict=True):
-            if role and role.grows:
-                axes[resized(x.shape, role.axis, x.shape[role.axis] + self.tokens)] = role.axis
+        for shape, _, axis, group, grows in self._contexts.each.values():
+            if grows:
+                axes[resized(shape, axis, self._contexts.lengths[group] + self.tokens)] = axis
         made = self._arrays_in(result)
         grown = [[mx.moveaxis(x, axes[x.shape], 0)[-self.tokens :]] for x in made if x.shape in axes]
         return [*layers.newest(self.cache, self.tokens), *grown, [x for x in made if x.shape not in axes]]

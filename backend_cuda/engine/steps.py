@@ -17,7 +17,7 @@ from backend_cuda.engine.nesting import count
 from backend_cuda.engine.prompt_call import Prompt
 from backend_cuda.engine.prompt_program import PromptProgram
 from backend_cuda.kv import layers
-from backend_cuda.kv.contexts import Roles
+from backend_cuda.kv.roles import Roles
 from backend_cuda.runtime import progress
 
 MAX_PROGRAMS = 64

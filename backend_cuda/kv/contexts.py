@@ -6,7 +6,7 @@ view of the rows in use. No row of a view is written again, so views may be kept
 """
 
 import weakref
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from math import prod
 from typing import NamedTuple
 
@@ -14,46 +14,9 @@ import mlx.core as mx
 
 from backend_cuda.compiler.ir.builder import Shape, resized
 from backend_cuda.kv import positions
+from backend_cuda.kv.roles import Roles
 from backend_cuda.runtime import stock
 from backend_cuda.runtime.tracing import record_of
-
-
-class Role(NamedTuple):
-    axis: int
-    grows: bool
-
-
-Roles = tuple[Role | None, ...]
-"""For each array among the arguments. One with no role has a fixed shape."""
-
-
-def find_roles(
-    arguments: Sequence[mx.array], extended: Mapping[int, int], results: Sequence[mx.array], sequences: int, tokens: int
-) -> Roles:
-    """Judge by one call, which ``extended`` some arrays, by their ids, along an axis. The first holds the tokens."""
-    made = {(x.shape, x.dtype) for x in results}
-    roles: list[Role | None] = [None]
-    for x in arguments[1:]:
-        is_state, is_float = (x.shape, x.dtype) in made, mx.issubdtype(x.dtype, mx.floating)
-        axis = extended[id(x)] % x.ndim if id(x) in extended else None
-        if axis is not None and (resized(x.shape, axis, x.shape[axis] + tokens), x.dtype) in made:
-            roles.append(Role(axis, grows=True))
-        elif is_float and not is_state and not is_per_token(x.shape, sequences, tokens):
-            roles.append(Role(x.ndim - 2, grows=False))
-        else:
-            roles.append(None)
-    lengths = {x.shape[role.axis] for x, role in zip(arguments, roles, strict=True) if role and not role.grows}
-    for i, x in enumerate(arguments[1:], 1):
-        if x.ndim > 1 and not roles[i] and x.shape[-1] in lengths:  # A mask of an encoder's padding.
-            roles[i] = Role(x.ndim - 1, grows=False)
-    return tuple(roles)
-
-
-def is_per_token(shape: Shape, sequences: int, tokens: int) -> bool:
-    """Say whether floats of this shape belong to the step's own tokens, as embeddings and rotary tables do."""
-    if len(shape) <= 2:
-        return len(shape) < 2 or shape[0] in (1, sequences)
-    return shape[-2] == tokens
 
 
 def buffer_shape(shape: Shape, axis: int, rows: int) -> Shape:
@@ -61,73 +24,129 @@ def buffer_shape(shape: Shape, axis: int, rows: int) -> Shape:
     return prod(shape[: min(axis, 1)]), prod(shape[1:axis]), rows, prod(shape[axis + 1 :])
 
 
-class _Stored(NamedTuple):
-    original: mx.array
-    """Held so that no other array takes its record."""
-    buffer: mx.array
+def first_rows(axis: int, rows: int) -> tuple[slice, ...]:
+    return *[slice(None)] * axis, slice(rows)
 
 
-Chain = dict[int, _Stored]
-"""The buffers that one step leaves for the next, by the records of the arrays that stand for them."""
+class Context(NamedTuple):
+    """Contexts that are equally long, and that all grow or all do not, are a ``group``."""
 
-_chains: dict[int, tuple["weakref.ref[mx.array]", Chain]] = {}
-"""By the id of one of those arrays. A chain lasts until it is used, or until that array dies."""
+    shape: Shape
+    """With no rows."""
+    dtype: mx.Dtype
+    axis: int
+    group: int
+    grows: bool
+
+
+class _Buffer(NamedTuple):
+    for_kernels: mx.array
+    for_views: mx.array
+    """The same, with the context's own axes."""
+
+
+class _Chain(NamedTuple):
+    """What one step leaves for the next, which need not look at each array again if it is given just these."""
+
+    anchor: "weakref.ref[mx.array]"
+    roles: Roles
+    records: list[int]
+    copies: list[mx.array]
+    """Of the arrays, so that no others take their records."""
+    each: dict[int, Context]
+    signature: str
+    lengths: list[int]
+    capacities: tuple[int, ...]
+    buffers: dict[int, _Buffer]
+
+
+_chains: dict[int, _Chain] = {}
+"""By the id of their anchor. A chain lasts until a step uses it, or until that array dies."""
 
 
 class Contexts:
-    """Those of one call. Arrays that are equally long, and that all grow or all do not, are a group."""
+    """Those of one call."""
 
     def __init__(self, arrays: Sequence[mx.array], roles: Roles, tokens: int) -> None:
-        self.roles, self.tokens = roles, tokens
-        self.groups: list[int | None] = []
-        """Each argument's."""
-        self.specs: list[tuple[Shape, mx.Dtype]] = []
-        """Each argument's, with no rows if it is in a group."""
-        numbers: dict[tuple[int, bool], int] = {}
-        for x, role in zip(arrays, roles, strict=True):
-            shape, group = x.shape, None
-            if role:
-                group = numbers.setdefault((shape[role.axis], role.grows), len(numbers))
-                shape = resized(shape, role.axis, 0)
-            self.groups.append(group)
-            self.specs.append((shape, x.dtype))
-        self.lengths = [length for length, _ in numbers]
+        self.arrays, self.roles, self.tokens = arrays, roles, tokens
+        self.each: dict[int, Context] = {}
+        """By the argument's number."""
+        self.lengths: list[int] = []
+        """Each group's."""
+        self.signature = ""
+        """Equal for contexts that one program can serve. Text, because Python remembers its hash."""
+        self._buffers: dict[int, _Buffer] = {}
+        if chain := self._chain():
+            self.each, self.lengths, self.signature = chain.each, chain.lengths, chain.signature
+        elif roles.contexts:
+            self._describe()
         self.capacities = tuple(positions.capacity_for(length + tokens) for length in self.lengths)
+
+    def _chain(self) -> _Chain | None:
+        roles, arrays = self.roles, self.arrays
+        chain = _chains.get(id(arrays[roles.anchor])) if roles.contexts else None
+        is_whole = chain and chain.roles is roles and chain.records == [record_of(arrays[i]) for i in roles.contexts]
+        return chain if is_whole else None
+
+    def _describe(self) -> None:
+        groups: dict[tuple[int, bool], int] = {}
+        for i, (x, role) in enumerate(zip(self.arrays, self.roles.each, strict=True)):
+            if role:
+                group = groups.setdefault((x.shape[role.axis], role.grows), len(groups))
+                self.each[i] = Context(resized(x.shape, role.axis, 0), x.dtype, role.axis, group, role.grows)
+        self.lengths, self.signature = [length for length, _ in groups], repr(self.each)
 
     def integers(self) -> list[int]:
         """Return each group's length before the step, and after it if it grows."""
         return [each for length in self.lengths for each in (length, length + self.tokens)]
 
-    def buffers(self, arrays: Sequence[mx.array], used: Collection[int], anchor: int) -> list[mx.array]:
-        """Return the arrays, with a buffer in place of each context that is ``used``. Nobody else writes into those."""
-        _, chain = _chains.pop(id(arrays[anchor]), (None, {}))
-        found = list(arrays)
+    def inputs(self, used: Collection[int]) -> list[mx.array]:
+        """Return the arguments, with a buffer in place of each context that is ``used``. No other step has those."""
+        inputs, chain = list(self.arrays), _chains.pop(id(self.arrays[self.roles.anchor]), None)
+        if chain and chain.each is self.each and chain.capacities == self.capacities:
+            self._buffers = chain.buffers
+        elif chain:
+            self._buffers = self._still_valid(chain)
         for i in used:
-            x, role, group = arrays[i], self.roles[i], self.groups[i]
-            assert role and group is not None
-            stored, capacity = chain.pop(record_of(x), None), self.capacities[group]
-            if stored and stored.buffer.shape[2] == capacity:
-                found[i] = stored.buffer
-            else:
-                rows = x.reshape(buffer_shape(x.shape, role.axis, self.lengths[group]))
-                found[i] = positions.copied(rows, [slice(None)], capacity)
-        return found
+            if i not in self._buffers:
+                self._buffers[i] = self._copied(i)
+            inputs[i] = self._buffers[i].for_kernels
+        return inputs
 
-    def grown(self, number: int, buffer: mx.array) -> mx.array:
-        """Return an argument with the step's rows, which are in its buffer."""
-        role, group, (shape, _) = self.roles[number], self.groups[number], self.specs[number]
-        assert role and group is not None
-        if len(shape) != buffer.ndim or role.axis != 2:
-            buffer = buffer.reshape(resized(shape, role.axis, buffer.shape[2]))
-        return first_rows(buffer, role.axis, self.lengths[group] + self.tokens)
+    def _still_valid(self, chain: _Chain) -> dict[int, _Buffer]:
+        """The caller may make some contexts anew for each step, as it may a mask."""
+        records, valid = dict(zip(chain.roles.contexts, chain.records, strict=True)), {}
+        for i, buffer in chain.buffers.items():
+            is_same = chain.roles is self.roles and records[i] == record_of(self.arrays[i])
+            if is_same and buffer.for_kernels.shape[2] == self.capacities[self.each[i].group]:
+                valid[i] = buffer
+        return valid
 
+    def _copied(self, number: int) -> _Buffer:
+        shape, _, axis, group, _ = self.each[number]
+        rows = self.arrays[number].reshape(buffer_shape(shape, axis, self.lengths[group]))
+        buffer = positions.copied(rows, [slice(None)], self.capacities[group])
+        return _Buffer(buffer, buffer.reshape(resized(shape, axis, self.capacities[group])))
 
-def first_rows(x: mx.array, axis: int, rows: int) -> mx.array:
-    return stock.getitem(x, (*[slice(None)] * axis, slice(rows)))
+    def advance(self, appended: Collection[int]) -> list[mx.array]:
+        """Return the arguments with the rows that the step has appended, and leave their buffers for the next."""
+        arrays, lengths = list(self.arrays), list(self.lengths)
+        keys: dict[tuple[int, int], tuple[slice, ...]] = {}
+        for i in appended:
+            _, _, axis, group, _ = self.each[i]
+            if (axis, group) not in keys:
+                lengths[group] = self.lengths[group] + self.tokens
+                keys[axis, group] = first_rows(axis, lengths[group])
+            arrays[i] = stock.getitem(self._buffers[i].for_views, keys[axis, group])
+        if len(appended) == len(self.roles.growing):  # Otherwise a group's members now differ in length.
+            self._leave(arrays, lengths)
+        return arrays
 
-
-def keep(anchor: mx.array, arrays: Sequence[mx.array], buffers: Sequence[mx.array]) -> None:
-    """Remember the buffers that hold ``arrays``, for a step that is given ``anchor``."""
-    key, chains = id(anchor), _chains  # The anchor may die as Python exits, after this module has been emptied.
-    chain = {record_of(x): _Stored(x.__copy__(), buffer) for x, buffer in zip(arrays, buffers, strict=True)}
-    _chains[key] = weakref.ref(anchor, lambda _: chains.pop(key, None)), chain
+    def _leave(self, arrays: Sequence[mx.array], lengths: list[int]) -> None:
+        copies, anchor = [arrays[i].__copy__() for i in self.roles.contexts], arrays[self.roles.anchor]
+        key, chains = id(anchor), _chains  # The anchor may die as Python exits, after this module has been emptied.
+        reference = weakref.ref(anchor, lambda _: chains.pop(key, None))
+        records = list(map(record_of, copies))
+        chains[key] = _Chain(
+            reference, self.roles, records, copies, self.each, self.signature, lengths, self.capacities, self._buffers
+        )

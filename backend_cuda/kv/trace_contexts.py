@@ -9,7 +9,7 @@ from backend_cuda.compiler.frontend import kv_axis, opaque_ops
 from backend_cuda.compiler.frontend.integers import TracedInt
 from backend_cuda.compiler.ir.builder import resized
 from backend_cuda.compiler.ir.graph import Unsupported
-from backend_cuda.kv.contexts import Contexts, Role, buffer_shape
+from backend_cuda.kv.contexts import Contexts, buffer_shape
 
 INTEGERS = 2
 """For each group. It has as many sizes. See ``Contexts.integers``."""
@@ -25,9 +25,9 @@ class TracedContexts:
         self.grown_shapes: dict[int, tuple[int, ...]] = {}
 
     def examples(self) -> list[mx.array]:
-        found = []
-        for (shape, dtype), role, group in self._each():
-            found.append(mx.zeros(buffer_shape(shape, role.axis, self._size(group)) if role else shape, dtype))
+        found = list(self._contexts.arrays)
+        for i, (shape, dtype, axis, group, _) in self._contexts.each.items():
+            found[i] = mx.zeros(buffer_shape(shape, axis, self._size(group)), dtype)
         return found
 
     def arguments(self, inputs: Sequence[mx.array], integers: Sequence[TracedInt]) -> list[mx.array]:
@@ -37,25 +37,19 @@ class TracedContexts:
             kv_axis.set_length(self._size(group), length)
             kv_axis.set_length(self._size(group, grown=True), length + self._contexts.tokens)
         found = list(inputs)
-        for i, ((shape, _), role, group) in enumerate(self._each()):
-            if role:
-                found[i] = inputs[i].reshape(resized(shape, role.axis, self._size(group)))
-                if role.grows:
-                    opaque_ops.on_append(found[i], partial(self._append, i, inputs[i], lengths[group]))
+        for i, (shape, _, axis, group, grows) in self._contexts.each.items():
+            found[i] = inputs[i].reshape(resized(shape, axis, self._size(group)))
+            if grows:
+                opaque_ops.on_append(found[i], partial(self._append, i, inputs[i], lengths[group]))
         return found
-
-    def _each(self) -> list[tuple[tuple[tuple[int, ...], mx.Dtype], Role | None, int]]:
-        groups = [group or 0 for group in self._contexts.groups]
-        return list(zip(self._contexts.specs, self._contexts.roles, groups, strict=True))
 
     def _size(self, group: int, grown: bool = False) -> int:
         return self._sizes[INTEGERS * group + grown]
 
     def _append(self, number: int, buffer: mx.array, position: mx.array, rows: mx.array, axis: int) -> mx.array:
-        (shape, dtype), role, group = self._each()[number]
-        assert role
+        shape, dtype, own_axis, group, _ = self._contexts.each[number]
         tokens = self._contexts.tokens
-        is_the_step_s = axis == role.axis and kv_axis.true_shape(rows) == resized(shape, axis, tokens)
+        is_the_step_s = axis == own_axis and kv_axis.true_shape(rows) == resized(shape, axis, tokens)
         if not is_the_step_s or rows.dtype != dtype or number in self.written:
             raise Unsupported("a cache update that is not the step's tokens")
         rows, size = rows.reshape(buffer_shape(shape, axis, tokens)), self._size(group, grown=True)

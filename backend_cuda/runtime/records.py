@@ -3,23 +3,18 @@
 MLX has no function for these. Check :func:`are_readable` first.
 """
 
-import ctypes
-import sys
 from functools import cache
 
 import mlx.core as mx
 
 from backend_cuda.runtime import addresses
-from backend_cuda.runtime.tracing import native
+from backend_cuda.runtime.tracing import native, record_of, words
 
 # Indices of 8-byte words.
 _DATA, _OFFSET, _FLAGS = addresses.DATA // 8, addresses.OFFSET // 8, 38  # In MLX's ArrayDesc.
 _CONTROL_BLOCK, _COUNTS = 1, 1  # In libstdc++'s shared_ptr, and in that block.
 _ROW_CONTIGUOUS = 0b10
 _USE_COUNT = 0xFFFFFFFF
-
-_words = (ctypes.c_int64 * (sys.maxsize // 8)).from_address(0)
-"""All of the process's memory. Indexing it is several times faster than making a ctypes object for each read."""
 
 
 @cache
@@ -35,11 +30,11 @@ def are_readable() -> bool:
 
 def address_of(array: mx.array) -> int | None:
     """Return where an array that is queued or computed lies, if its rows are contiguous. The host's reads move it."""
-    record = _words[native(array) >> 3] >> 3
-    if not _words[record + _FLAGS] & _ROW_CONTIGUOUS:
+    record = record_of(array) >> 3
+    if not words[record + _FLAGS] & _ROW_CONTIGUOUS:
         return None
-    buffer = _words[_words[record + _DATA] >> 3]
-    return int(_words[buffer >> 3] + _words[record + _OFFSET]) if buffer else 0
+    buffer = words[words[record + _DATA] >> 3]
+    return int(words[buffer >> 3] + words[record + _OFFSET]) if buffer else 0
 
 
 def is_unshared(array: mx.array) -> bool:
@@ -48,5 +43,5 @@ def is_unshared(array: mx.array) -> bool:
     MLX asks the same before it lets an op write into its input.
     """
     handle = native(array) >> 3
-    pointers = handle, (_words[handle] >> 3) + _DATA
-    return all(_words[(_words[each + _CONTROL_BLOCK] >> 3) + _COUNTS] & _USE_COUNT == 1 for each in pointers)
+    pointers = handle, (words[handle] >> 3) + _DATA
+    return all(words[(words[each + _CONTROL_BLOCK] >> 3) + _COUNTS] & _USE_COUNT == 1 for each in pointers)

@@ -1,6 +1,7 @@
 """Tell whether MLX is tracing."""
 
 import ctypes
+import sys
 import threading
 from collections.abc import Callable
 from functools import cache, partial
@@ -8,6 +9,11 @@ from functools import cache, partial
 import mlx.core as mx
 
 from backend_cuda.runtime import stock
+
+words = (ctypes.c_int64 * (sys.maxsize // 8)).from_address(0)
+"""All of the process's memory. Indexing it is several times faster than making a ctypes object for each read."""
+_half_words = (ctypes.c_int32 * (sys.maxsize // 4)).from_address(0)
+_HEAD = object.__basicsize__
 
 
 def transforming() -> bool:
@@ -30,12 +36,12 @@ def is_traced(array: mx.array) -> bool:
 
 def native(array: mx.array) -> int:
     """Return the address of the C++ array inside a Python one. nanobind keeps its offset after the object's head."""
-    return id(array) + ctypes.c_int32.from_address(id(array) + object.__basicsize__).value
+    return id(array) + _half_words[(id(array) + _HEAD) >> 2]
 
 
 def record_of(array: mx.array) -> int:
     """Return the address of MLX's record of an array. Copies share it, and an assignment gives the array another."""
-    return ctypes.c_size_t.from_address(native(array)).value
+    return words[(id(array) + _half_words[(id(array) + _HEAD) >> 2]) >> 3]
 
 
 def is_computed(array: mx.array) -> bool:
