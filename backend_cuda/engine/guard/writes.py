@@ -13,15 +13,21 @@ class WriteWatch:
 
     def add(self, array: object) -> None:
         self._addresses.add(id(array))
+        _maybe_watched.add(id(array))
 
 
 _watches: set[weakref.ref[WriteWatch]] = set()
 """A plain set can be copied while another thread adds to it, and a ``WeakSet`` cannot."""
+_maybe_watched: set[int] = set()
+"""The addresses of all watches, and some of dead ones. A cache is written at every step, and skips the search."""
 
 
 def written(array: object) -> None:
+    if (address := id(array)) not in _maybe_watched:
+        return
+    _maybe_watched.discard(address)  # No watch that has it stays intact.
     for reference in list(_watches):
-        if (watch := reference()) and id(array) in watch._addresses:
+        if (watch := reference()) and address in watch._addresses:
             watch.intact = False
 
 
