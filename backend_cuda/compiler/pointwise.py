@@ -23,7 +23,7 @@ from backend_cuda.runtime.probe import Gpu
 from backend_cuda.runtime.replacement import Replacement
 from backend_cuda.runtime.tracing import transforming
 
-_LIBRARIES = ("mlx.nn.", "mlx_lm.models.")
+_LIBRARIES = ("mlx.nn.", "mlx_lm.models.", "mlx_vlm.models.", "mlx_audio.")
 _CONSTANTS = (bool, int, float, type(None))
 _THREADS = 256
 _WIDTH = 8  # Half-precision values in the widest load.

@@ -187,4 +187,4 @@ def _extent(first: mx.array) -> tuple[int, int]:
 def _is_per_token(x: mx.array, sequences: int, tokens: int) -> bool:
     if mx.issubdtype(x.dtype, mx.floating):
         return roles.is_per_token(x.shape, sequences, tokens)
-    return x.shape[-1:] in ((), (tokens,)) or x.shape == (sequences,)
+    return x.shape[-1:] in ((), (tokens,)) or x.shape == (sequences,) or x.shape[:2] == (sequences, tokens)

@@ -48,7 +48,8 @@ class Step(Call):
         super().__init__(function, args, kwargs, numbers_are_data=roles is not None)
         self.tokens, self.recurs, self._sequences = kind.tokens, kind.recurs, kind.sequences
         self._roles, self._ranges = roles if len(self.arrays) > 1 else None, dict[int, range]()
-        self._rounded = kind.independent and len(self.arrays) == 1 and not collectives.in_use
+        is_by_sequence = bool(self.cache) and len({x.shape for x in self.arrays}) == 1
+        self._rounded = kind.independent and is_by_sequence and not collectives.in_use
         self._family = (self.structure, *[x.ndim for x in self.arrays]) if self._roles is not None else None
         self.reopen()
         self.offset = self._session.offset

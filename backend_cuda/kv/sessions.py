@@ -4,6 +4,7 @@ A :class:`Session` reads a list of caches once, and then keeps their arrays and 
 per layer. Any access to one of the caches ends it.
 """
 
+import functools
 import sys
 import weakref
 from collections import Counter, defaultdict
@@ -27,6 +28,8 @@ class _Member(NamedTuple):
 
 def session_of(caches: Sequence[Any], tokens: int, rounded: bool) -> "Session":
     """Return the running session of these caches, or else a new one that has not begun."""
+    if not caches:
+        return _without_caches(tokens)
     first = layers.first(caches)
     watch = None if first is None else watches.watch_of(first)
     running = getattr(watch and watch.end_session, "__self__", None)
@@ -181,6 +184,21 @@ class Session:
     def _cache_died(self, _reference: Any, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         if not exiting():  # By then this module may have been emptied.
             self.end()
+
+
+class _WithoutCaches(Session):
+    """It keeps nothing of a step, so all steps that have no caches share one."""
+
+    def prepare(self) -> None:
+        pass
+
+    def advance(self, arrays: Sequence[mx.array], results: list[mx.array]) -> None:
+        pass
+
+
+@functools.cache
+def _without_caches(tokens: int) -> Session:
+    return _WithoutCaches((), tokens)
 
 
 def stacked(states: Iterable[mx.array]) -> list[mx.array]:

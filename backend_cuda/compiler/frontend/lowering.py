@@ -292,6 +292,8 @@ def _as_rows(
 
 def _in_order(b: Builder, x: Node, order: Sequence[int], sizes: Sequence[int]) -> Node:
     """Split ``x`` into windows whose axes are in ``order``, and put those axes back."""
+    if 0 in sizes:
+        raise Unsupported("empty windows")
     x = b.reshape(x, (prod(x.shape) // prod(sizes), *(sizes[axis] for axis in order)))
     return b.transpose(x, [0, *(1 + order.index(axis) for axis in range(len(order)))])
 

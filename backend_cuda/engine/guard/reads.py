@@ -35,6 +35,8 @@ MAX_ITEMS = 1 << 15
 _NUMPY_BYTES_PER_ITEM = 64
 _UNFOLLOWED = ("backend_cuda", "edge0_cuda_shims", "abc", "typing")
 """Packages whose state changes no result."""
+_MODEL_CODE = "edge0_cuda_shims.for_mlx_vlm.programs"
+"""It reads a model's attributes in the model's place."""
 _REFLECTION = frozenset(
     f"__{name}__"
     for name in "dict getattribute setattr delattr getstate reduce reduce_ex globals closure subclasses".split()  # noqa: SIM905
@@ -44,7 +46,7 @@ _ADDED_ON_DEMAND = ("__slotnames__", "__annotations__", "__warningregistry__")
 
 
 def is_followed(module: Any) -> bool:
-    return str(module).partition(".")[0] not in _UNFOLLOWED
+    return module == _MODEL_CODE or str(module).partition(".")[0] not in _UNFOLLOWED
 
 
 def layer_class() -> Any:
