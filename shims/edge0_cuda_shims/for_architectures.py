@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from functools import partial, wraps
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 from backend_cuda.runtime.versions import numbers
+from edge0_cuda_shims.for_metal import _as_on_a_mac, _launches_kernels
 from edge0_cuda_shims.for_mlx_lm import in_copies
 from edge0_cuda_shims.patch import Patch
 
@@ -83,6 +84,19 @@ def _routing_on_the_device(original: Function) -> Function:
     return __call__
 
 
+def _sinkhorn(original: Any) -> Function:
+    """DeepSeek V4.1 takes its kernel, in place of over a hundred ops, whenever it has one. That has no derivatives."""
+    from backend_cuda.runtime.tracing import transforming
+
+    loop = FunctionType(original.__code__, original.__globals__ | {"_sinkhorn_kernel": None})
+
+    @wraps(original)
+    def sinkhorn(comb: Any, *, iters: int, eps: Any) -> Any:
+        return (original if _launches_kernels() and not transforming() else loop)(comb, iters=iters, eps=eps)
+
+    return sinkhorn
+
+
 def _copies_of(name: str) -> list[str]:
     return [f"mlx_lm.models.{name}", f"mlx_vlm.models.{name}.language"]
 
@@ -93,4 +107,6 @@ PATCHES = [
     *in_copies(_copies_of("gemma3n"), "Gemma3nAltUp.correct", partial(_keeping_weight, "correction_coefs")),
     *in_copies(_copies_of("phi3small"), "Attention._block_sparse_mask", _block_sparse_mask),
     *in_copies(_copies_of("dbrx"), "SparseMoeBlock.__call__", _routing_on_the_device),
+    _as_on_a_mac("mlx_lm.models.deepseek_v41", "_sinkhorn_kernel", "_make_sinkhorn_kernel"),
+    Patch("mlx_lm.models.deepseek_v41", "_sinkhorn", _sinkhorn, optional=True),
 ]

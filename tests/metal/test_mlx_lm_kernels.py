@@ -11,6 +11,8 @@ import pytest
 from metal.harness import assert_close, floats, on_a_mac, on_cpu, private_copy, randoms, runs_kernels
 from oracle import exact, normal
 
+import backend_cuda
+
 pytestmark = [*runs_kernels, pytest.mark.usefixtures("uncompiled")]
 BF16 = 1e-2
 EPS = 1e-5
@@ -105,6 +107,20 @@ def test_kimi_attention_residuals():
     with on_a_mac():
         got = kimi._attn_res_mix(SimpleNamespace(raw=raw, inv_rms=inv_rms), partial, w, EPS)
     assert_close(got, on_cpu(lambda: kimi._attn_res_combine(raw, inv_rms, partial, w, EPS)), BF16)
+
+
+def test_deepseek_takes_its_kernel_outside_derivatives():
+    deepseek = pytest.importorskip("mlx_lm.models.deepseek_v41")
+    comb = mx.array(np.random.default_rng(0).random((3, 4, 4), np.float32))
+
+    def normalized(x):
+        return deepseek._sinkhorn(x, iters=5, eps=mx.array([EPS]))
+
+    [expected], gradients = on_cpu(lambda: mx.vjp(normalized, [comb], [comb]))
+    with mock.patch.object(mx, "gpu", mx.default_device()):
+        assert_close(normalized(comb), expected)
+        assert_close(mx.vjp(normalized, [comb], [comb])[1], gradients)
+    assert backend_cuda.stats()["kernels"]["metal_deepseek_v41_sinkhorn"] == 1
 
 
 def test_deepseek_sinkhorn():
