@@ -95,8 +95,8 @@ def test_replaced_functions_of_mlx_lm_keep_their_parameters():
     with patched():
         for (get, module), original in zip(found, originals, strict=True):
             assert callable(get(module))
-            own = parameters(original) if original else []  # A package's copy of the function may take more.
-            assert parameters(get(module))[: len(own)] == own
+            if original is not None:  # Another package's copy of the function may take more.
+                assert parameters(get(module))[: len(parameters(original))] == parameters(original)
 
 
 @pytest.mark.parametrize(
