@@ -3,13 +3,15 @@
 import dataclasses
 import pkgutil
 from importlib import import_module
+from itertools import count
+from types import SimpleNamespace
 from unittest import mock
 
 import mlx.core as mx
 import mlx_vlm.models
 import numpy as np
 import tiny_models
-from mlx_vlm.utils import update_module_configs
+from mlx_vlm.utils import StoppingCriteria, update_module_configs
 from tiny_models import LAYERS, VOCABULARY, WINDOW, named, tiny_fields
 
 IMAGE_TOKEN, VISION_START = VOCABULARY, VOCABULARY + 1
@@ -46,6 +48,7 @@ REQUIRED = tiny_models.REQUIRED | named(
 )
 
 _MROPE = {"type": "default", "mrope_section": [6, 5, 5]}
+_HALF_MROPE = {"type": "default", "rope_type": "default", "mrope_section": [2, 3, 3]}
 _SOFTCAP = {"kind": "sigmoid", "a": 20.0, "b": 5.0, "c": 7.5}
 _LFM3 = {"layer_types": ["conv", "sliding_attention", "full_attention"], "num_hidden_layers": 3}
 _LM = tiny_models.OVERRIDES
@@ -65,8 +68,9 @@ TEXT = _LM | named(
         "ernie4_5_moe_vl": {"mrope_section": [6, 6, 4], "freq_allocation": 4, "moe_layer_start_index": 1},
         "ernie5_5_moe": {"compress_ratios": [2, -2], "num_key_value_heads": 1},
         "gemma3n": _LM["gemma3n"] | {"layer_types": REQUIRED["layer_types"], "intermediate_size": [128] * LAYERS},
-        "glm4v": {"eos_token_id": [0]},
-        "glm4v_moe": {"rope_theta": 10000.0},
+        "gemma4 gemma4_text gemma4_unified": {"num_hidden_layers": 4, "num_kv_shared_layers": 2},
+        "glm4v": {"eos_token_id": [0], "rope_scaling": _HALF_MROPE},
+        "glm4v_moe": {"rope_theta": 10000.0, "rope_scaling": _HALF_MROPE},
         "glm5_next": {
             "num_key_value_heads": 4,
             "qk_rope_head_dim": 0,
@@ -93,7 +97,7 @@ TEXT = _LM | named(
         "moondream3": {"num_key_value_heads": 4},
         "nemotron_h_nano_omni": _LM["nemotron_h"],
         "nemotron_nas": _LM["nemotron-nas"],
-        "qwen2_vl qwen2_5_vl qwen3_vl qwen3_vl_moe": {"rope_scaling": _MROPE},
+        "qwen2_vl qwen2_5_vl qwen3_vl qwen3_vl_moe paddleocr_vl": {"rope_scaling": _MROPE},
         "paligemma": {"model_type": "gemma"},
         "raon1_mini": {"rda_config": {"rda_layers": [1], "mla_layers": [2]}},
     }
@@ -200,7 +204,7 @@ def configuration(name, image=False, **overrides):
         }
     if "text_config" in config:
         config["text_config"] |= text
-        config = config["text_config"] | config  # Some read these at the top.
+        config = config["text_config"] | config | text | {"model_type": name}  # Some read these at the top.
     else:
         config |= text
     for key, value in OUTER.get(name, {}).items():
@@ -212,6 +216,7 @@ def build(name, dtype=mx.float32, quantized=True, seed=0, image=False, **overrid
     """Return the model in evaluation mode. Unless ``image`` is set, its towers stay lazy and are not to be called."""
     package, config = _package(name), configuration(name, image, **overrides)
     config = {"text_config": {}, "vision_config": {}, "audio_config": {}} | config
+    mx.random.seed(seed)  # For experts that are born quantized.
     with mx.stream(mx.cpu):
         model = package.Model(update_module_configs(package.ModelConfig.from_dict(config), package, config, _PARTS))
         language = model.language_model
@@ -240,6 +245,12 @@ def prompt(name, length, image=False, seed=0, patches=PATCHES):
     return {"input_ids": ids, "pixel_values": mx.array(np.random.default_rng(seed).random(shape, np.float32)), **inputs}
 
 
+def _on_the_default_device():
+    """mlx-vlm makes its stream once, on the GPU if there is one."""
+    stream = mx.default_stream(mx.cpu) if mx.default_device() == mx.cpu else ar.generation_stream
+    return mock.patch.object(ar, "generation_stream", stream)
+
+
 def logits(model, inputs, steps, **options):
     """Run mlx-vlm's own loop on a prompt, force ``steps`` seeded tokens on it, and return the logits that it saw."""
     seen, forced = [], iter(tiny_models.tokens(steps + 1, 1, seed=steps))
@@ -249,7 +260,27 @@ def logits(model, inputs, steps, **options):
         return values
 
     options |= {"max_tokens": steps, "logits_processors": [note], "sampler": lambda _: next(forced)}
-    stream = mx.default_stream(mx.cpu) if mx.default_device() == mx.cpu else ar.generation_stream
-    with mock.patch.object(ar, "generation_stream", stream):
+    with _on_the_default_device():
         list(ar.generate_step(model=model, mask=None, **inputs, **options))
     return mx.concatenate(seen)
+
+
+def batch_log_probabilities(model, prompts, lengths):
+    """Run the batching of mlx-vlm's server, with forced tokens. The prompts join one by one."""
+    forced, found = count(), [[] for _ in prompts]
+    tokenizer = SimpleNamespace(stopping_criteria=StoppingCriteria([-1], SimpleNamespace(eos_token_ids=[-1])))
+
+    def sampler(logprobs):
+        return mx.full(len(logprobs), next(forced), mx.int32)
+
+    with _on_the_default_device():
+        batch = ar.BatchGenerator(model.language_model, tokenizer, sampler=sampler, prefill_batch_size=1)
+        for inputs, length in zip(prompts, lengths, strict=True):
+            features = model.get_input_embeddings(**inputs).to_dict()
+            given = {name: value for name, value in features.items() if value is not None}
+            batch.insert(inputs["input_ids"].tolist(), length, [given])
+        while sum(map(len, found)) < sum(lengths):
+            for response in batch.next()[1]:
+                found[response.uid].append(response.token_logprob)
+        batch.close()
+    return np.concatenate(found)

@@ -54,6 +54,7 @@ MODULES = ("mlx_lm.models.cache", "mlx_vlm.models.cache", "mlx_audio.lm.models.c
 _BUILT_IN = {(module, layout.value): Adapter(layout) for module in MODULES for layout in Layout} | {
     ("mlx_vlm.models.cache", "ArraysCache"): Adapter(Layout.RECURRENT, unset=("_speculation",)),
     ("mlx_vlm.models.cache", "RotatingKVCache"): Adapter(Layout.ROTATING, prompts_see_kept_rows=True),
+    ("mlx_vlm.models.hy_v4.cache", "HyV4KVCache"): Adapter(Layout.KV),  # It only grows in other steps.
 }
 _REPLACED = frozenset(
     """

@@ -185,7 +185,7 @@ class ChunkedProxy(KVProxy):
 
 
 class RecurrentProxy(_Proxy):
-    lengths = None
+    lengths = left_padding = None
 
     def __init__(self, layout: CacheLayout, states: list[mx.array | None]) -> None:
         _Proxy.__init__(self, layout)
