@@ -53,11 +53,13 @@ def test_chunks_that_cut_through_an_image(backend, stock, name):
         assert_close(ours, exact(tiny_vlms.logits(model, prompt, 1, prefill_step_size=20)))
 
 
-def test_gemma_4_whose_image_tokens_see_each_other(backend, stock):
-    model = tiny_vlms.build("gemma4", image=True, use_bidirectional_attention="vision")
+@pytest.mark.parametrize("shared", [0, 2])
+def test_gemma_4_whose_image_tokens_see_each_other(backend, stock, shared):
+    model = tiny_vlms.build("gemma4", image=True, use_bidirectional_attention="vision", num_kv_shared_layers=shared)
     prompt = tiny_vlms.prompt("gemma4", 7, image=True)
     ours = exact(tiny_vlms.logits(model, prompt, STEPS))
-    assert counted()["step"]["replays"] == STEPS
+    counts = counted()
+    assert (counts["step"]["replays"], counts["prompt"]["replays"]) == (STEPS, 1)
     with stock():
         assert_close(ours, exact(tiny_vlms.logits(model, prompt, STEPS)))
 
@@ -96,7 +98,7 @@ def test_a_change_to_qwen3_vl_is_noticed(cpu, stock, change):
         assert_close(ours, exact(tiny_vlms.logits(model, prompt, 1)))
 
 
-@pytest.mark.parametrize("name", ["qwen3_vl", "qwen3_5_moe", "gemma4"])
+@pytest.mark.parametrize("name", ["qwen3_vl_moe", "qwen3_5_moe", "gemma4"])
 def test_sequences_that_join_and_leave_a_batch(backend, stock, name):
     model = tiny_vlms.build(name, image=True)
     prompts = [tiny_vlms.prompt(name, 20 + 3 * seed, seed != 1, seed, 4 + 2 * seed) for seed in range(4)]

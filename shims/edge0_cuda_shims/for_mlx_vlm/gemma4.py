@@ -12,18 +12,40 @@ _TYPES = ("mm_token_type_ids", "token_type_ids")
 _IMAGE, _VIDEO = 1, 2
 
 
+def _is_fresh(cache: Any) -> bool:
+    return type(cache).__name__ in ("KVCache", "RotatingKVCache") and cache.offset == 0
+
+
+class _Fresh:
+    """An empty cache, whose keys will be the call's own. A mask among those has a size that a program can know."""
+
+    def __init__(self, cache: Any) -> None:
+        self._cache, self.offset = cache, cache.offset
+
+    def update_and_fetch(self, keys: Any, values: Any) -> tuple[Any, Any]:
+        self._cache.update_and_fetch(keys, values)
+        return keys, values
+
+
 def _language_model(hooked: Function) -> Function:
-    """Pass on only what bears on this chunk."""
+    """Pass on only what bears on this chunk. Where an image's tokens see each other, pass masks for their types."""
 
     @wraps(hooked)
     def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
         embeddings, cache = kwargs.get("inputs_embeds"), kwargs.get("cache")
         if embeddings is None or not cache or not may_compile():
             return hooked(self, *args, **kwargs)
-        tokens, types = embeddings.shape[1], (kwargs[name] for name in _TYPES if kwargs.get(name) is not None)
+        tokens, types = (
+            embeddings.shape[1],
+            next((kwargs[name] for name in _TYPES if kwargs.get(name) is not None), None),
+        )
         looks_ahead = tokens > 1 and getattr(self.config, "use_bidirectional_attention", None) == "vision"
-        if not (looks_ahead and any({_IMAGE, _VIDEO} & {*each.flatten().tolist()} for each in types)):
+        if types is None or not (looks_ahead and {_IMAGE, _VIDEO} & {*types.flatten().tolist()}):
             kwargs = {name: value for name, value in kwargs.items() if name not in _TYPES}
+        elif types.shape == (1, tokens) and kwargs.get("mask") is None and all(map(_is_fresh, cache)):
+            kwargs = {name: value for name, value in kwargs.items() if name not in _TYPES}
+            masks = self.model._make_masks(embeddings, cache, types)
+            kwargs[_TYPES[0]] = {layer.layer_type: mask for layer, mask in zip(self.layers, masks, strict=False)}
         whole = kwargs.get("per_layer_inputs")
         if whole is not None and whole.shape[1] > tokens and type(offset := getattr(cache[0], "offset", None)) is int:
             start = min(offset, whole.shape[1] - tokens)
@@ -53,6 +75,9 @@ def _make_masks(original: Function) -> Function:
 
     @wraps(original)
     def _make_masks(self: Any, h: Any, cache: Any, mm_token_type_ids: Any = None) -> list[Any]:
+        if type(mm_token_type_ids) is dict:
+            cache[:] = [each and _Fresh(each) for each in cache]  # The list is the model's own copy.
+            return [mm_token_type_ids[layer.layer_type] for layer in self.layers]
         if mm_token_type_ids is not None or not is_recording():
             return original(self, h, cache, mm_token_type_ids)
         masks: dict[str, Any] = {}

@@ -96,6 +96,19 @@ def _deepstack_process(original: Function) -> Function:
     return _deepstack_process
 
 
+def _moe_attention(hooked: Function) -> Function:
+    """It reads a batch's offsets only to cut the mask. The dense model's, which is otherwise the same, does not."""
+    from mlx_vlm.models.qwen3_vl.language import Attention
+
+    from backend_cuda.compiler.frontend.opaque_ops import is_recording
+
+    @wraps(hooked)
+    def __call__(*args: Any, **kwargs: Any) -> Any:
+        return (unwrap(Attention.__call__) if is_recording() else hooked)(*args, **kwargs)
+
+    return __call__
+
+
 def _tower(hooked: Function) -> Function:
     """Patches attend only within their frame, so one program runs on each frame in turn."""
     import mlx.core as mx
@@ -136,3 +149,4 @@ PATCHES = [
         ("vision", "VisionModel.rot_pos_emb", _on_the_host),
     )
 ]
+PATCHES.append(in_model("qwen3_vl_moe.language", "Attention.__call__", _moe_attention))
