@@ -42,4 +42,5 @@ def flux(tiny: bool) -> Iterator[Figure]:
     transformer = models.randomized(Transformer(schnell, *(1, 1) if tiny else ()), 4, ModelConfig.precision)
     for pixels in (512, 1024):
         steps = _steps(transformer, *(pixels // 512 * 16, 2) if tiny else (pixels, schnell.max_sequence_length))
-        yield Figure(f"step at {pixels} px", "ms", partial(milliseconds, next, steps), warm_ups=_STEPS + 1)
+        step = partial(milliseconds, next, steps)
+        yield Figure(f"step at {pixels} px", "ms", step, warm_ups=_STEPS + 1, stock_warm_ups=1)

@@ -21,6 +21,7 @@ class Figure:
     sample: Callable[[], float]
     warm_ups: int = 4
     """The samples after which our side has compiled all that it will."""
+    stock_warm_ups: int = 2
     op_by_op: bool = False
     """Whether our side is also timed with ``EDGE0_STEP=0``."""
     column: str | None = None

@@ -22,7 +22,6 @@ from figures import Figure, milliseconds
 
 import backend_cuda
 
-_STOCK_WARM_UPS = 2
 _TURN_SECONDS, _MOST_SAMPLES = 0.5, 9
 _IDLE_MS, _IDLE_ROUNDS, _LONGEST_DRAIN = 0.5, 20, 3.0
 """While another process has work queued, the GPU answers an op only after a time slice of some milliseconds."""
@@ -85,7 +84,7 @@ def _run(parent: Connection, name: str, side: str, tiny: bool, profile: bool) ->
         _hide_unused_packages()
     for figure in getattr(import_module(case.module), case.function)(tiny, *case.arguments):
         if side == "stock":
-            runs = [] if figure.column else [("stock", min(figure.warm_ups, _STOCK_WARM_UPS), {})]
+            runs = [] if figure.column else [("stock", min(figure.warm_ups, figure.stock_warm_ups), {})]
         else:
             runs = [(figure.column or "ours", figure.warm_ups, {})]
             runs += [("op by op", figure.warm_ups, {"EDGE0_STEP": "0"})] if figure.op_by_op else []
