@@ -203,7 +203,6 @@ class BoundGemm:
             TOKEN_STEP=tiling.token_step,
             WGMMA_TILES=tiling.weight_rows // 128,
             BATCH=self._batch,
-            TURNS=self._takes_turns,
             DEPTH=tiling.depth,
             STAGES=self.stages,
             WINDOWS=self._windows,
@@ -258,10 +257,6 @@ class BoundGemm:
         gemm = self.gemm
         is_lightest = gemm.interleaved_x and gemm.format.mode == "affine" and gemm.format.group_size >= 64
         return 2 if is_lightest or gemm.x_parts > 1 or self.tiling.tokens <= tuning.MAX_NARROW_TOKENS else 1
-
-    @property
-    def _takes_turns(self) -> bool:
-        return self.gemm.x_parts > 1 and self.tiling.tokens > tuning.MAX_NARROW_TOKENS
 
     @property
     def _out_dtype(self) -> mx.Dtype:

@@ -86,7 +86,7 @@ def test_split_k_with_odd_widths(hopper):
 @pytest.mark.parametrize(
     ("name", "tokens", "tiling"),
     [
-        ("4bit-g64", 40, Tiling(128, 128, depth=64)),
+        ("4bit-g64", 40, Tiling(32, 128, depth=64)),
         *(pytest.param(name, 700, None, marks=pytest.mark.gpu) for name in ("4bit-g64", "4bit-g128", "8bit-g64")),
     ],
 )

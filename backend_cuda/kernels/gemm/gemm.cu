@@ -14,7 +14,7 @@
 //   WHOLE, VIEWS             whether every width is a multiple of 4; whether inputs may be unaligned
 //   TOKENS, TOKEN_STEP       the most rows of x in a tile, and the step by which wgmma narrows for fewer
 //   WGMMA_TILES              a consumer warpgroup's tiles of 64 rows of weights
-//   DEPTH, BATCH, TURNS, STAGES, WINDOWS, ASSIGNMENTS, SHARED, BAND    see gemm_shared.cuh and tuning/gemm.py
+//   DEPTH, BATCH, STAGES, WINDOWS, ASSIGNMENTS, SHARED, BAND    see gemm_shared.cuh and tuning/gemm.py
 #include "gemm/gemm_consumer.cuh"
 #include "gemm/gemm_producer.cuh"
 

@@ -103,12 +103,11 @@ struct Consumer {
 
   // `finish(first, second, column, expert)` turns sums into a result.
   template <class Finish> DEVICE void run(OUT* out, u32 out_width, Finish finish) {
-    Turns::begin();
     _Pragma("unroll 1") for (;; at.assignment.advance()) {
       at.assignment.wait_until_full(shared.assignment_ring);
       const Assignment& assignment = shared.assignments[at.assignment.slot];
       const u32 tokens = uniform(assignment.tile.tokens);
-      if (!tokens) return Turns::end();
+      if (!tokens) return;
       run_narrowest<TOKENS>(assignment, tokens, out, out_width, finish);
       shared.assignment_ring.release(at.assignment.slot);
     }
@@ -194,7 +193,6 @@ struct Consumer {
     UNROLL for (u32 half = 0; half < 2 * BATCH; ++half) {
       UNROLL for (u32 i = 0; i < WGMMA_TILES; ++i) wgmma_pin(a[half / 2][half % 2][i]);
     }
-    Turns::take();
     wgmma_fence();
     UNROLL for (u32 turn = 0; turn < 2 * BATCH * X_PARTS; ++turn) {
       const u32 half = turn % (2 * BATCH), part = X_PARTS - 1 - turn / (2 * BATCH), k = 32 * first_step + 16 * half;
@@ -204,7 +202,6 @@ struct Consumer {
       }
     }
     wgmma_commit();
-    Turns::pass();
   }
 
   // Of each eight tokens, lane t of a quad holds the sums of 2t and 2t + 1.

@@ -25,20 +25,15 @@ template <u32 WIDTH> struct DenseProducts {
         UNROLL for (u32 part = 0; part < WEIGHT_PARTS; ++part) wgmma_pin(a[part][step][tile]);
       }
     }
-    Turns::take();
     wgmma_fence();
     if constexpr (X_PARTS == 1) {
       start(stage, a[0], 0, sums, true);
-      wgmma_commit();
-      Turns::pass();
-      wgmma_wait<0>();
+      wgmma_commit_and_wait<0>();
     } else {
       start(stage, a[0], 1, stage_sums, false);
       if constexpr (WEIGHT_PARTS == 2) start(stage, a[1], 0, stage_sums, true);
       start(stage, a[0], 0, stage_sums, true);
-      wgmma_commit();
-      Turns::pass();
-      wgmma_wait<0>();
+      wgmma_commit_and_wait<0>();
       wgmma_pin<WIDTH / 8>(stage_sums[0]);
       UNROLL for (u32 i = 0; i < WIDTH / 2; ++i) sums[0][i / 4][i % 4] += stage_sums[0][i / 4][i % 4];
     }

@@ -116,26 +116,6 @@ template <u32 SLOTS> struct Cursor {
   }
 };
 
-// With TURNS, the two consumers start their products in turn. Otherwise they fall into step, and the tensor cores idle
-// while both prepare the next stage.
-struct Turns {
-  static DEVICE u32 own() { return threadIdx.x / PRODUCERS; }
-
-  static DEVICE void take() {
-    if constexpr (TURNS) named_barrier_sync(own(), CONSUMERS);
-  }
-  static DEVICE void pass() {
-    if constexpr (TURNS) named_barrier_arrive(3 - own(), CONSUMERS);
-  }
-
-  static DEVICE void begin() {
-    if (own() == 2) pass();
-  }
-  static DEVICE void end() {
-    if (own() == 1) take();
-  }
-};
-
 struct Cursors {
   Cursor<STAGES> stage;
   Cursor<WINDOWS> window;
