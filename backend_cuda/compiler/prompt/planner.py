@@ -81,7 +81,7 @@ class Plan:
         self._tokens_slot = sizes.BATCH_TOKENS if wholes else 0
         self._slots = count(INTEGERS + 1)
         self._stored: dict[Node, _Stored] = {}
-        self._interleaved: dict[Node, int] = {}
+        self._for_gemm: dict[tuple[Node, Order], int] = {}
         """The slots of copies that only the GEMM reads."""
         self._orders: dict[Node, tuple[Order, ...]] = {}
         """How to store the nodes that have such a copy."""
@@ -115,8 +115,8 @@ class Plan:
         others = [node for node in nodes if node not in thin_of]
         products = find_products(others, {*states, *results}, self._readers, self._gpu) if self._gpu else []
         for each in products:
-            if each.gemm.interleaved_x:
-                self._orders[each.x] = (Order.INTERLEAVED,) if each.is_sole_reader else tuple(Order)
+            if each.orders:
+                self._orders[each.x] = each.orders if each.is_sole_reader else (Order.PLAIN, *each.orders)
         products_of = {member: each for each in products for member in each.members}
         launched = [node for node in _fixed_first(nodes) if not self._is_on_demand(node)]
         due = _after_their_last_launch(states, nodes, launched)
@@ -164,28 +164,29 @@ class Plan:
         return slots
 
     def _keep(self, node: Node, slot: int, order: Order = Order.PLAIN) -> None:
-        if order == Order.INTERLEAVED:
-            self._interleaved[node] = slot
+        if order != Order.PLAIN:
+            self._for_gemm[node, order] = slot
         else:
             self._stored[node] = _Stored(slot, prod(sizes.row_shape(node)))
 
     # Tuned kernels
 
     def _launch_products(self, products: Products) -> None:
-        if (made := products.combined or products.members[0]) in self._stored or made in self._interleaved:
+        made = products.combined or products.members[0]
+        if made in self._stored or (made, Order.INTERLEAVED) in self._for_gemm:
             return
         if products.is_tiled:
             return self._launch_tiled(products)
         indices = [products.routes] if products.routes else []
-        if products.gemm.interleaved_x:
+        x_scales: list[int] = []
+        if products.orders:
             routes = self._plain(indices)
-            self._launch_rows([] if products.x in self._interleaved else [products.x])
-            x = self._interleaved[products.x]
+            self._launch_rows([] if (products.x, products.orders[0]) in self._for_gemm else [products.x])
+            x, *x_scales = (self._for_gemm[products.x, order] for order in products.orders)
         else:
             x, *routes = self._plain([products.x, *indices])
         weights = [node for member in products.members for node in packed_weights(member)]
-        x_scales: list[int] = []
-        if products.gemm.x_parts > 1:
+        if products.gemm.x_parts > 1 and not x_scales:
             split = HiLoSplit.for_gemm(products.gemm, products.gemm.per_token)
             x, *x_scales = self._once((split, x), split, x, outputs=2)
         if products.gemm.scales_weights:
@@ -348,9 +349,8 @@ class Plan:
         is_batch = bool(self._wholes) and (bool(sizes.varying_axes(roots[0])) or roots[0] in self._wholes)
         signature = _signature(nodes, targets, operands), is_batch, self._tokens_slot, self._gpu, *orders.values()
         if (kernel := _generated.get(signature)) is None:
-            source = row_kernel.Source(
-                orders, appends, operands, storing.worth_sharing(computed), self._tokens_slot, is_batch
-            )
+            shared = [*storing.worth_sharing(computed), *(node for node, own in orders.items() if Order.PARTS in own)]
+            source = row_kernel.Source(orders, appends, operands, shared, self._tokens_slot, is_batch)
             kernel = _generated[signature] = row_kernel.generate(source, self._gpu)
         outputs = self._add(kernel, [*slots, *map(self._input, appends)], len(kernel.outputs), uses_kv=bool(appends))
         remaining = iter(outputs)

@@ -12,6 +12,7 @@ from backend_cuda.compiler.ir.analysis import LAYOUT, ancestors
 from backend_cuda.compiler.ir.graph import Node, Op
 from backend_cuda.compiler.prompt import epilogue, sizes
 from backend_cuda.compiler.prompt.fusions import ELEMENTWISE, Readers, fits_a_row_kernel, stored_matrix
+from backend_cuda.compiler.prompt.row_kernel import Order
 from backend_cuda.compiler.prompt.tiled import TiledLaunch
 from backend_cuda.ops.formats import DENSE
 from backend_cuda.ops.gemm import INTERLEAVED_BLOCK, MAX_MATRICES, Gemm
@@ -30,8 +31,10 @@ class Products:
     """The node that the epilogue makes of two members, which are then not stored."""
     extras: Sequence[Node] = ()
     """The weights that the epilogue reads."""
+    orders: tuple[Order, ...] = ()
+    """The forms in which it reads x, if the row kernel that computes x makes those."""
     is_sole_reader: bool = False
-    """Whether x is read only interleaved, so that it need not be stored in its own order too."""
+    """Whether x is read only in those forms, so that it need not be stored in its own order too."""
     is_tiled: bool = False
     """Whether it is a ``TiledLaunch`` instead, which has one member."""
 
@@ -51,6 +54,7 @@ def find_products(nodes: Sequence[Node], outputs: Container[Node], readers: Read
         pairs, singles = _gated_pairs(singles, readers)
         found += [*pairs, *_side_by_side(singles, readers)]
     _interleave(found, outputs, readers)
+    _split_early(found, outputs, readers)
     return found + tiled
 
 
@@ -199,6 +203,21 @@ def _interleave(found: Sequence[Products], outputs: Container[Node], readers: Re
             maker.gemm = replace(maker.gemm, interleaved_out=True)
         for each in own:
             each.gemm, each.is_sole_reader = replace(each.gemm, interleaved_x=True), is_sole_reader
+            each.orders = (Order.INTERLEAVED,)
+
+
+def _split_early(found: Sequence[Products], outputs: Container[Node], readers: Readers) -> None:
+    """Have a float32 x split by the row kernel that computes it, which saves a launch and a pass."""
+    combined = {each.combined for each in found}
+    takers = defaultdict[Node, list[Products]](list)
+    for each in found:
+        if each.gemm.format == DENSE and each.gemm.x_parts > 1 and each.gemm.per_token == 1:
+            takers[each.x].append(each)
+    for x, own in takers.items():
+        if x.shape[-1] == own[0].gemm.k and x not in combined and fits_a_row_kernel(x):
+            is_sole_reader = _only_read_by(x, {member for each in own for member in each.members}, outputs, readers)
+            for each in own:
+                each.orders, each.is_sole_reader = (Order.PARTS, Order.SCALE), is_sole_reader
 
 
 def _only_read_by(node: Node, members: Container[Node], outputs: Container[Node], readers: Readers) -> bool:

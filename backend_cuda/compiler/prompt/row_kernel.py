@@ -5,7 +5,7 @@ of tokens, and one source serves every length. Results that have no token axis g
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import lru_cache
 from math import gcd, prod
@@ -14,11 +14,12 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from backend_cuda.compiler.codegen.body import THREADS, Body
-from backend_cuda.compiler.codegen.index import Coords, Index, flatten, unflatten, variable
+from backend_cuda.compiler.codegen.index import ZERO, Coords, Index, flatten, unflatten, variable
 from backend_cuda.compiler.codegen.tiles import read, width_for
 from backend_cuda.compiler.codegen.values import Values
 from backend_cuda.compiler.frontend import token_axis
 from backend_cuda.compiler.ir.analysis import reduced_length, size
+from backend_cuda.compiler.ir.builder import Builder
 from backend_cuda.compiler.ir.graph import Node, Unsupported
 from backend_cuda.compiler.prompt import sizes
 from backend_cuda.ops.gemm import Gemm
@@ -48,10 +49,18 @@ class Operand(NamedTuple):
 
 
 class Order(Enum):
-    """Of a stored row's columns. ``gemm/interleave.cuh`` describes the second."""
+    """How a row is stored. ``gemm/interleave.cuh`` describes the second, and ``HiLoSplit`` makes the last two."""
 
     PLAIN = auto()
     INTERLEAVED = auto()
+    PARTS = auto()
+    SCALE = auto()
+
+    def of(self, node: Node) -> Node:
+        """Return a node with the shape and the type of what is stored."""
+        if self == Order.PARTS:
+            return replace(node, shape=(token_axis.TOKENS, 2, node.shape[-1]), dtype=mx.float16)
+        return replace(node, shape=(token_axis.TOKENS,)) if self == Order.SCALE else node
 
 
 class Source(NamedTuple):
@@ -110,7 +119,7 @@ def generate(source: Source, gpu: Gpu) -> RowKernel:
     is_fixed = any(not sizes.varying_axes(node) for node in source.stored)
     for node, orders in source.stored.items():
         pointers = {order: f"out{len(stored) + i}" for i, order in enumerate(orders)}
-        stored += [node] * len(orders)
+        stored += [order.of(node) for order in orders]
         if is_fixed:
             _store_fixed(values, node, pointers[Order.PLAIN])
         else:
@@ -176,6 +185,7 @@ def _text(
     pointers += [f"{C_TYPES[dtype]}* __restrict__ out{i}" for i, dtype in enumerate(outputs)]
     lines = [
         '#include "gemm/interleave.cuh"',
+        '#include "gemm/split.cuh"',
         '#include "generated/partials.cuh"',
         '#include "generated/sort.cuh"',
         f'extern "C" __global__ void __launch_bounds__(THREADS) KERNEL({", ".join(pointers + scalars)}) {{',
@@ -205,14 +215,23 @@ def _each_run(values: Values, node: Node, store: Callable[[Index, Coords, list[s
 
 def _store_rows(values: Values, node: Node, pointers: Mapping[Order, str]) -> None:
     body, shape, c_type = values.body, sizes.row_shape(node), C_TYPES[node.dtype]
+    b = Builder()
+    largest = b.reduce("max", b.map("abs", node)) if Order.PARTS in pointers else node
+    at_largest = tuple(_TOKEN if size == token_axis.TOKENS else ZERO for size in node.shape)
 
     def store(row: Index, coords: Coords, texts: list[str]) -> None:
+        column = flatten(coords, shape)
         for order, pointer in pointers.items():
-            start, column = f"{pointer} + u64({row}) * {prod(shape)}", flatten(coords, shape)
+            start = f"{pointer} + u64({row}) * {prod(shape)}"
             if order == Order.INTERLEAVED:
                 body.emit(f"store_interleaved<{c_type}>({start}, {column}, {{{{{', '.join(texts)}}}}});")
-            else:
+            elif order == Order.PLAIN:
                 body.store(start, c_type, column, texts)
+        if Order.PARTS in pointers:
+            splitter = body.let("Splitter", f"Splitter({values.at(largest, at_largest)})")
+            to, run = f"{pointers[Order.PARTS]} + u64({row}) * {2 * shape[-1]} + {column}", ", ".join(texts)
+            body.emit(f"{splitter}.store_run<{len(texts)}>({{{{{run}}}}}, {to}, {shape[-1]});")
+            body.emit(f"if ({column} == 0) {pointers[Order.SCALE]}[{row}] = {splitter}.scale();")
 
     _each_run(values, node, store, MAX_WIDTH if Order.INTERLEAVED in pointers else 0)
 

@@ -18,4 +18,15 @@ struct Splitter {
     to[0] = high;
     if constexpr (COUNT == 2) to[pitch] = finite_magnitude(value) > 0 ? value - high : 0.0f;
   }
+
+  // The same for two parts of N neighbours, as vectors.
+  template <int N> DEVICE void store_run(const Vector<float, N>& values, f16* to, int pitch) const {
+    Vector<f16, N> parts[2];
+    UNROLL for (int i = 0; i < N; ++i) {
+      f16 own[2];
+      store<2>(values.at[i], own, 1);
+      UNROLL for (int part = 0; part < 2; ++part) parts[part].at[i] = own[part];
+    }
+    UNROLL for (int part = 0; part < 2; ++part) *reinterpret_cast<Vector<f16, N>*>(to + part * pitch) = parts[part];
+  }
 };
