@@ -118,7 +118,19 @@ def fill(model: Any, context: int, batch: int) -> None:
                 answer(length, cache)  # A follow-up turn.
     for length in _doublings(context):  # A long context splits its attention, and a latent cache sizes its step.
         answer(length + 1)
+    _fill_sampler(model)
     _fill_batches(model, context, batch)
+
+
+def _fill_sampler(model: Any) -> None:
+    """Use every filter and penalty. Their kernels serve all values of the settings."""
+    import mlx.core as mx
+    from mlx_lm.generate import generate_step
+    from mlx_lm.sample_utils import make_logits_processors, make_sampler
+
+    sampler = make_sampler(1.0, top_p=0.5, min_p=0.5, top_k=2, xtc_probability=0.5, xtc_special_tokens=[0])
+    processors = make_logits_processors({0: 1.0}, 2.0, presence_penalty=1.0, frequency_penalty=1.0)
+    list(generate_step(mx.zeros(2, mx.int32), model, max_tokens=3, sampler=sampler, logits_processors=processors))
 
 
 def _fill_batches(model: Any, context: int, batch: int) -> None:
