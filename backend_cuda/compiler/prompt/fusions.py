@@ -106,6 +106,8 @@ def find_attention(node: Node, gpu: Gpu) -> CausalAttention | None:
 
 def find_row_attention(node: Node, tokens_slot: int, batched: Container[Node], gpu: Gpu) -> RowAttention | None:
     """Attention among the call's own tokens, or from those to a fixed number of keys."""
+    if node.op != Op.ATTENTION:
+        return None
     q, k, v, _, *rest = attention_operands(node)
     keys, is_cross = k.shape[2], not sizes.varying_axes(k)
     if q.shape[::2] != (1, token_axis.TOKENS) or not (is_cross or keys == token_axis.TOKENS):

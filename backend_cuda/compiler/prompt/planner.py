@@ -245,11 +245,7 @@ class Plan:
             inputs = [queries, self._input(k), self._input(v), *sinks, *after]
             [slot] = self._add(attention, inputs, 1, uses_kv=True, ends_layer=True)
             self._keep(node, slot)
-        elif (
-            gpu
-            and node.op == Op.ATTENTION
-            and (rows := fusions.find_row_attention(node, self._tokens_slot, self._wholes, gpu))
-        ):
+        elif gpu and (rows := fusions.find_row_attention(node, self._tokens_slot, self._wholes, gpu)):
             self._launch_row_attention(node, rows)
         elif gpu and fusions.sums_tokens(node) and (node in self._wholes or not self._wholes):
             [slot] = self._add(SumTokens(node.dtype, node.shape, self._tokens_slot), self._plain(node.inputs), 1)
@@ -341,9 +337,8 @@ class Plan:
         operands = {}
         for node in nodes:
             if stored := self._stored.get(node):
-                operands[node] = Operand(
-                    slots.setdefault(stored.slot, len(slots)), *stored[1:-1], is_batched=node in self._wholes
-                )
+                place = stored.pitch, stored.column, stored.is_aligned, stored.split_by
+                operands[node] = Operand(slots.setdefault(stored.slot, len(slots)), *place, node in self._wholes)
         orders = {node: self._orders.get(node, (Order.PLAIN,)) for node in targets if node.op != Op.KV_APPEND}
         appends = [node for node in targets if node.op == Op.KV_APPEND]
         is_batch = bool(self._wholes) and (bool(sizes.varying_axes(roots[0])) or roots[0] in self._wholes)
