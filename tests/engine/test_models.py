@@ -9,10 +9,10 @@ import mlx_lm
 import numpy as np
 import pytest
 import tiny_models
-from huggingface_hub import snapshot_download
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.tuner.utils import linear_to_lora_layers
 from oracle import exact
+from real_weights import INSTRUCT, folder_of
 
 DECLINED = {
     "deepseek_v41",  # It has a cache of its own.
@@ -130,14 +130,10 @@ LARGE = pytest.mark.skipif(not os.environ.get("CI"), reason="downloads 2.5 GB, s
 
 @pytest.mark.parametrize(
     "repository",
-    ["HuggingFaceTB/SmolLM2-135M-Instruct", pytest.param("ibm-granite/granite-3.1-1b-a400m-instruct", marks=LARGE)],
+    [INSTRUCT, pytest.param("ibm-granite/granite-3.1-1b-a400m-instruct", marks=LARGE)],
 )
 def test_real_weights(cpu, twins, repository):
-    try:
-        folder = snapshot_download(repository, allow_patterns=["*.json", "*.safetensors", "*.txt"])
-    except Exception as error:
-        pytest.skip(f"cannot download {repository}: {type(error).__name__}")
-    model, tokenizer = mlx_lm.load(folder, lazy=True)
+    model, tokenizer = mlx_lm.load(str(folder_of(repository)), lazy=True)
     model.set_dtype(mx.float32)
     nn.quantize(model, 64, 8)
     prompt = tokenizer.encode("The capital of France is")

@@ -1,18 +1,19 @@
 """mlx-vlm's and mlx-audio's copies of mlx-lm's layers take our kernels, and keep their results."""
 
 import inspect
-from contextlib import nullcontext
 from importlib import import_module
 
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
-from metal.harness import assert_close, emulating_metal, randoms
+from metal.conftest import metal  # noqa: F401
+from metal.harness import assert_close, randoms, runs_kernels
 from tiny_models import on_the_cpu
 
 import backend_cuda
 
 pytestmark = pytest.mark.usefixtures("uncompiled")
+every_way, with_metal = runs_kernels
 QWEN = "mlx_vlm.models.qwen3_5.gated_delta"
 
 
@@ -86,14 +87,10 @@ def test_experts_take_all_tokens_at_once(backend, tokens, monkeypatch):
         assert mx.allclose(ours, experts(*arguments), atol=1e-4)
 
 
-@pytest.fixture
-def metal(main_kernels):
-    with emulating_metal() if main_kernels == "emulated" else nullcontext():
-        yield
-
-
+@every_way
+@with_metal
 @pytest.mark.parametrize("module", ["mlx_vlm.models.ssm", "mlx_audio.lm.models.ssm"])
-def test_mamba_2_takes_its_kernel(metal, module):
+def test_mamba_2_takes_its_kernel(module):
     patched, original = both(module, "ssm_update")
     mixing = 2, 1, 2, 32
     arrays = randoms((2, 1, 4, 8), (4,), mixing, mixing, (4,), (2, 1, 4), (4,), (2, 4, 8, 32), dtype=mx.float32)
@@ -102,8 +99,10 @@ def test_mamba_2_takes_its_kernel(metal, module):
     assert_close(outputs, original(*arrays))
 
 
+@every_way
+@with_metal
 @pytest.mark.parametrize("batch", [1, 2])
-def test_encodec_takes_its_kernel_for_one_sequence(metal, batch):
+def test_encodec_takes_its_kernel_for_one_sequence(batch):
     patched, original = both("mlx_audio.codec.models.encodec.encodec", "lstm_fallback")
     arrays = randoms((batch, 3, 4 * 24), (batch, 4 * 24), (batch, 24), dtype=mx.float32)
     outputs = patched(*arrays, 2)

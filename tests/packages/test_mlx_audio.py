@@ -1,4 +1,7 @@
-"""A speech model of mlx-audio that decodes token by token."""
+"""mlx-audio's models that decode token by token."""
+
+import dataclasses
+from importlib import import_module
 
 import mlx.core as mx
 import numpy as np
@@ -43,3 +46,23 @@ def test_qwen3_asr(backend, stock, tmp_path, monkeypatch):
     with stock():
         monkeypatch.setattr(generate, "generation_stream", mx.default_stream(mx.cpu))
         np.testing.assert_allclose(ours, log_probabilities(), atol=2e-3)
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma3_text", "nemotron_h", "qwen3_next"])
+def test_its_copies_of_language_models(backend, stock, name):
+    module, caches = (import_module(f"mlx_audio.lm.models.{each}") for each in (name, "cache"))
+    config = tiny_models.tiny_fields(filter(dataclasses.is_dataclass, vars(module).values()))
+    config |= {"model_type": name} | tiny_models.OVERRIDES.get(name, {})
+    with mx.stream(mx.cpu):
+        tiny_models.draw_weights(model := module.Model(module.ModelArgs.from_dict(config)).eval())
+
+    def logits():
+        cache = caches.make_prompt_cache(model)
+        return np.hstack(
+            [exact(model(tiny_models.tokens(1, n, seed), cache=cache)) for seed, n in enumerate([20, 1, 1])]
+        )
+
+    ours, stats = logits(), backend_cuda.stats()
+    assert (stats["prompt"]["replays"], stats["step"]["replays"]) == (1, 2)
+    with stock():
+        np.testing.assert_allclose(ours, logits(), atol=2e-3)

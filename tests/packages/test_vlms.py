@@ -111,11 +111,18 @@ def test_sequences_that_join_and_leave_a_batch(backend, stock, name):
         np.testing.assert_allclose(ours, tiny_vlms.batch_log_probabilities(model, prompts, lengths), atol=2e-3)
 
 
-@pytest.mark.parametrize("name", ["llama", "lfm2", "mistral3", "jina_vlm", "mllama", "deepseek_v3", "mamba2"])
+@pytest.mark.parametrize("name", ["llama", "lfm2", "mistral3", "smolvlm", "mllama", "deepseek_v3", "nanbeige"])
 def test_text_alone(backend, stock, name):
-    model, prompt = tiny_vlms.build(name), tiny_vlms.prompt(name, 7)
+    model, prompt = tiny_vlms.build(name), tiny_vlms.prompt(name, 7) | {"image_sizes": mx.array([[48, 64]])}
     ours = exact(tiny_vlms.logits(model, prompt, STEPS))
-    counts = counted()
-    assert (counts["step"]["replays"], counts["prompt"]["replays"]) == (STEPS + 1, 1)
+    assert sum(each.get("replays", 0) for each in counted().values()) == STEPS + 2  # The prompt comes in two calls.
+    with stock():
+        assert_close(ours, exact(tiny_vlms.logits(model, prompt, STEPS)))
+
+
+def test_hunyuan_s_steps_need_no_table_of_angles(backend, stock):
+    model, prompt = tiny_vlms.build("hunyuan_vl"), tiny_vlms.prompt("hunyuan_vl", 7)
+    ours = exact(tiny_vlms.logits(model, prompt, STEPS))
+    assert counted()["step"]["replays"] == STEPS + 1
     with stock():
         assert_close(ours, exact(tiny_vlms.logits(model, prompt, STEPS)))

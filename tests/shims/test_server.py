@@ -1,11 +1,6 @@
 """``mlx_lm.server``, with clients that crowd it and that hang up."""
 
 import json
-import os
-import socket
-import subprocess
-import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from http.client import HTTPConnection
@@ -14,44 +9,18 @@ from itertools import islice
 import mlx_lm
 import numpy as np
 import pytest
+import servers
 from tiny_checkpoint import write_tiny_checkpoint
 
-SERVER = """
-import sys, threading, json, os, backend_cuda
-from mlx_lm.server import main
-
-def report():
-    sys.stdin.read()
-    print(json.dumps(backend_cuda.stats()), flush=True)
-    os._exit(0)
-
-threading.Thread(target=report, daemon=True).start()
-main()
-"""
 PROMPTS = ["One", "One more", "And a third", "4", "Five, six", "Seven and eight", "nine", "Ten!"]
 TOKENS = 40
 
 
-class Server:
-    def __init__(self, checkpoint):
-        with socket.socket() as free:
-            free.bind(("127.0.0.1", 0))
-            self.port = free.getsockname()[1]
-        command = [sys.executable, "-c", SERVER, "--model", str(checkpoint), "--port", str(self.port)]
-        environment = os.environ | {"HF_HUB_OFFLINE": "1"}
-        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
-
-    def wait_until_listening(self):
-        while self.process.poll() is None:
-            with socket.socket() as probe:
-                if probe.connect_ex(("127.0.0.1", self.port)) == 0:
-                    return
-            time.sleep(0.1)
-
+class Server(servers.Server):
     @contextmanager
     def post(self, prompt, max_tokens=TOKENS, **options):
         body = {"prompt": prompt, "max_tokens": max_tokens, "temperature": 0, **options}
-        with closing(HTTPConnection("127.0.0.1", self.port, timeout=240)) as connection:
+        with closing(HTTPConnection(servers.HOST, self.port, timeout=240)) as connection:
             connection.request("POST", "/v1/completions", json.dumps(body))
             with connection.getresponse() as response:
                 assert response.status == 200
@@ -67,10 +36,6 @@ class Server:
     def answer(self, prompt):
         return "".join(self.stream(prompt))
 
-    def stop(self):
-        """Return the server's ``stats()``."""
-        return json.loads(self.process.communicate()[0].splitlines()[-1])
-
 
 @pytest.fixture
 def checkpoint(tmp_path):
@@ -79,10 +44,8 @@ def checkpoint(tmp_path):
 
 @pytest.fixture
 def server(backend, checkpoint):
-    server = Server(checkpoint)
-    with server.process:
+    with Server("mlx_lm.server", checkpoint) as server:
         yield server
-        server.process.kill()
 
 
 def test_one_client_then_eight_then_one_that_hangs_up(server, checkpoint, monkeypatch):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import wraps
-from inspect import unwrap
+from inspect import signature, unwrap
 from typing import Any
 
 from edge0_cuda_shims.for_mlx_vlm.common import in_model, is_being_compiled, may_compile
@@ -42,6 +42,17 @@ def _never_whole(hooked: Function) -> Function:
     return __call__
 
 
+def _without_extras(hooked: Function) -> Function:
+    """A prompt comes with all the processor's arrays. These models read none, and hold their layers themselves."""
+    named = signature(hooked).parameters
+
+    @wraps(hooked)
+    def __call__(*args: Any, **kwargs: Any) -> Any:
+        return hooked(*args, **{name: value for name, value in kwargs.items() if name in named})
+
+    return __call__
+
+
 def _hunyuan_angles(original: Function) -> Function:
     """HunyuanOCR stores a longer table at each step, of which a step reads only the rows of its own tokens."""
     import mlx.core as mx
@@ -76,6 +87,10 @@ PATCHES = [
     *(
         in_model(f"{name}.language", "cache_position_offset", _cache_position_offset)
         for name in ("hunyuan_vl", "mllama", "moondream3")
+    ),
+    *(
+        in_model(f"{name}.language", "LanguageModel.__call__", _without_extras)
+        for name in ("idefics2", "idefics3", "jina_vlm")
     ),
     in_model("hunyuan_vl.language", "LanguageModel.__call__", _never_whole),
     in_model("hunyuan_vl.language", "HunyuanRotaryEmbedding.__call__", _hunyuan_angles),
