@@ -15,6 +15,7 @@ from importlib.metadata import version
 from importlib.util import find_spec
 from multiprocessing.connection import wait
 from pathlib import Path
+from textwrap import shorten
 from unittest import mock
 
 import numpy as np
@@ -186,7 +187,7 @@ def survey(function, names, processes, patience):
 
 def _row(result):
     name = f"`{result['name'].removeprefix(VLM)}`".replace(f"{IMAGE}`", "` with an image")
-    note = " ".join(result.get("failure", result.get("note")).replace("|", "/").split())[:160]
+    note = shorten(result.get("failure", result.get("note")).replace("|", "/"), 160, placeholder=" ...")
     if "failure" in result:
         return f"| {name} | no | | | | {note} |"
     matches = "yes" if result["error"] <= TOLERANCE else f"no ({result['error']:.1e})"
@@ -222,10 +223,12 @@ def page(results):
 
 {_summary("[mlx-vlm](#mlx-vlm)", vlm)}
 
-Each is a tiny model with random 4-bit weights and float32 activations. It reads two short prompts of different lengths,
-and decodes {STEPS} tokens after each. It matches if no logit differs from the CPU's by more than {TOLERANCE:g} of the
-largest. A call is [compiled](step-compiler.md) if one program runs all its layers, though a wrapper's own ops, such as
-the head, may lie outside it. "By layer" is a program for each layer. The rest runs op by op on the GPU, and the note
+Each is a tiny model with random 4-bit weights and float32 activations. It reads two short prompts of different
+lengths, and decodes {STEPS} tokens after each. It matches if no logit differs by more than {TOLERANCE:g} of the largest
+from that of the same model op by op on the CPU.
+
+A call is [compiled](step-compiler.md) if one program runs all its layers, though a wrapper's own ops, such as the head,
+may lie outside it. "By layer" is a program for each layer, or for its attention. The rest runs op by op, and the note
 says why.
 
 This page is generated: `python tests/compatibility.py results.jsonl docs/compatibility.md`.
