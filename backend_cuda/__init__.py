@@ -42,10 +42,9 @@ def compile_step(
 
 def register_cache(kind: type, like: str = "KVCache") -> None:
     """Let programs hold caches of this class, which keeps and updates the same fields as mlx-lm's class ``like``."""
-    from backend_cuda.kv import adapters, watches
+    from backend_cuda.kv import adapters
 
     adapters.register(kind, like)
-    watches.report_access(kind)
 
 
 def deactivate() -> None:

@@ -8,10 +8,19 @@ from unittest import mock
 
 import numpy as np
 import tiny_models
+from mlx.utils import tree_flatten
 from oracle import exact
 
 import backend_cuda
 from backend_cuda.engine.call import SWITCH
+
+
+def close(got, expected, tolerance=2e-4):
+    got, expected = tree_flatten(got), tree_flatten(expected)
+    assert [name for name, _ in got] == [name for name, _ in expected]
+    for (_, ours), (_, theirs) in zip(got, expected, strict=True):
+        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+        np.testing.assert_allclose(exact(ours), exact(theirs), rtol=0, atol=tolerance * np.abs(exact(theirs)).max())
 
 
 class Twins:

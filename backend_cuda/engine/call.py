@@ -62,7 +62,7 @@ class Call(ABC):
         self._bound = partial(function, *args, **kwargs)
         self.arguments = arguments = Arguments(args, kwargs, numbers_are_data)
         self.arrays, self.cache, self.tree = arguments.arrays, arguments.caches, arguments.tree
-        self.structure = _Hashed((getattr(function, "__func__", None), self.tree, len(set(map(id, self.arrays)))))
+        self.structure = _Hashed((getattr(function, "__func__", None), self.tree, arguments.distinct))
         """Equal for calls that differ only in their arrays' shapes and types. A module may call its base class."""
 
     @property
@@ -98,6 +98,10 @@ class Call(ABC):
     @abstractmethod
     def build(self, observer: Observer, result: Any) -> Program:
         """Trace and build a program, after ``observer`` has watched the real call give ``result``."""
+
+    @abstractmethod
+    def integers(self) -> list[int]:
+        """Return those that a program is given."""
 
     @abstractmethod
     def reopen(self) -> None:

@@ -14,6 +14,7 @@ from backend_cuda.engine.dispatch import serve
 from backend_cuda.engine.prompt_call import Prompt
 from backend_cuda.engine.step_call import CallKind, Step
 from backend_cuda.engine.steps import Steps
+from backend_cuda.engine.trees import Arguments
 from backend_cuda.kv import adapters, layers, pacing, roles
 from backend_cuda.runtime import backend
 
@@ -88,7 +89,7 @@ class _ModuleCall:
                 return self._call(self._module, *self._args, **self._kwargs)
         try:
             target()
-            self._check_size()
+            self._check_parts()
         except Unsupported as reason:
             self._steps.drop_stale()  # Programs of a model that has changed would keep its old weights.
             self._steps.restart(self._caches)
@@ -103,12 +104,19 @@ class _ModuleCall:
         could_be_prompt = self._tokens > 1 and self._sequences == 1
         return self._serve(self._step, self._as_prompt if could_be_prompt else self._in_parts)
 
-    def _check_size(self) -> None:
-        """No part could be compiled either."""
+    def _check_parts(self) -> None:
+        """Raise ``Unsupported`` if no part could be compiled either."""
         if self._section == Step.section and self._sequences * self._tokens > MAX_ROWS:
             raise Unsupported(f"more than {MAX_ROWS} tokens at once")
         if self._section == Prompt.section and self._caches and self._sequences > 1:
             raise Unsupported("a prompt of several sequences")
+        if self._section == Prompt.section and self._has_growing_contexts():
+            raise Unsupported("a prompt on a cache of plain arrays that is not empty")
+
+    def _has_growing_contexts(self) -> bool:
+        """Their length would be part of a prompt's program, so each turn of a chat would be traced in vain."""
+        counts = [len(each.growing) for each in self._steps.roles.values() if each.growing]
+        return bool(counts) and len(Arguments(self._args, self._kwargs).arrays) - len(self._arrays) >= min(counts)
 
     def _kind(self) -> tuple[Any, ...]:
         return self._call, self._sequences, self._tokens, len(self._arrays), *self._kwargs

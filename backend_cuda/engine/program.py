@@ -29,7 +29,7 @@ class StepProgram:
         self, function: FlatFunction, session: Session, contexts: Contexts, numbers: int, gpu: Gpu | None
     ) -> None:
         self._traced = traced = trace_step(function, session, contexts, numbers)
-        self.tree, self._gpu = function.result_tree, gpu
+        self.results, self._gpu = function.results, gpu
         first_argument = traced.first_argument
         self._grown = {node: node.inputs[0].attrs["slot"] - first_argument for node in traced.appends}
         """The number of the argument that each of these writes appends to."""
@@ -95,4 +95,4 @@ class StepProgram:
                 results.append(result)
             else:
                 results.append(session.unpadded(turns.lazy_view(pick(index))))
-        return arguments.finish(self.tree, results)
+        return arguments.finish(self.results, results, integers, session.tokens)

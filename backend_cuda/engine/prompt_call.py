@@ -7,7 +7,8 @@ from typing import Any
 import mlx.core as mx
 
 from backend_cuda.compiler import weights
-from backend_cuda.compiler.frontend import argument_axes, integers, token_axis
+from backend_cuda.compiler.frontend import argument_axes, token_axis
+from backend_cuda.compiler.frontend.integers import Scope, narrowing
 from backend_cuda.compiler.ir.graph import Unsupported
 from backend_cuda.engine.call import Call, Function
 from backend_cuda.engine.guard.observer import Observer
@@ -64,6 +65,9 @@ class Prompt(Call):
     def reopen(self) -> None:
         self._session = PromptSession(self.cache, self.tokens)
 
+    def integers(self) -> list[int]:
+        return self._session.integers()
+
     @property
     def scope(self) -> Hashable:
         return self.lengths, *self._ranges.items()
@@ -72,8 +76,8 @@ class Prompt(Call):
         lengths, *ranges = scope
         return self.tokens in lengths and all(self._positions().value(slot) in allowed for slot, allowed in ranges)
 
-    def _positions(self) -> integers.Scope:
-        return integers.Scope(self._session.integers(), self.tokens)
+    def _positions(self) -> Scope:
+        return Scope(self.integers(), self.tokens)
 
     def op_by_op(self) -> Any:
         with pacing.paced(self.tokens, self.cache):
@@ -97,7 +101,7 @@ class Prompt(Call):
     def _build(self, function: FlatFunction, specs: tuple[Spec, ...], lengths: range) -> PromptProgram:
         validity = token_axis.Validity(self.tokens, lengths, is_batch=self._sequences > 1)
         try:
-            with integers.narrowing(positions := self._positions()):
+            with narrowing(positions := self._positions()):
                 return PromptProgram(function, self._session, specs, validity, self.gpu)
         finally:
             self.lengths = validity.lengths

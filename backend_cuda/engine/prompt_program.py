@@ -54,7 +54,7 @@ class PromptProgram:
         if validity.real < fewest_tokens:
             raise Unsupported("a prompt that is shorter than the slices that the model takes of it")
         verify(self.outputs)
-        self.tree, self._specs, self._states = function.result_tree, traced.specs, traced.states
+        self.results, self._specs, self._states = function.results, traced.specs, traced.states
         self.runner = PromptRunner(Plan(traced.appends, states, results, first_argument, wholes, gpu), gpu)
 
     def run(
@@ -71,10 +71,11 @@ class PromptProgram:
         """
         buffers = session.buffers(self._specs)
         inputs = [*session.states, *arrays, *(buffer for own in buffers for buffer in own)]
-        states, results, queued = self.runner(inputs, Lengths(session.integers(), sequences))
+        integers = session.integers()
+        states, results, queued = self.runner(inputs, Lengths(integers, sequences))
         if is_current and not is_current():
             mx.eval(queued)
             raise Unsupported("a model that has changed")
         remaining = iter(states)
         session.end(buffers, [[node and next(remaining) for node in own] for own in self._states], queued)
-        return arguments.finish(self.tree, results)
+        return arguments.finish(self.results, results, integers, session.tokens)

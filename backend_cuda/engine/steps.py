@@ -50,7 +50,7 @@ class Steps:
         self.parts = weakref.WeakSet[Steps]()
         """Those of the modules that have run as its parts."""
         self._unused = Counter[Any]()
-        """By a call's structure, the entries that were made since one was last used again."""
+        """What was compiled since an entry was last used again: a structure's shapes, and a section's structures."""
         self._ignore, self._generation = ignore, 0
         self._histories = defaultdict[str, Any](weakref.WeakKeyDictionary)
         """By section, and then by sequence."""
@@ -122,10 +122,11 @@ class Steps:
             return result
         if not call.recurs and not call.cache and len(history.recurring) < FIRST_KINDS:
             history.recurring.add(call.shapes)
-        keeps_changing = entry is None and len(call.arrays) > 1 and self._unused[call.structure] >= FIRST_KINDS
-        if not ((call.recurs and not keeps_changing) or history.recurs(call.shapes)):
+        is_due = call.recurs and (entry is not None or not self._keeps_changing(call))
+        if not (is_due or history.recurs(call.shapes)):
             return otherwise(WARMING_UP)
         if entry is None:
+            self._unused[call.section] += call.structure not in self._unused
             self._unused[call.structure] += 1
             with progress.waiting("compiling the model"):
                 return self._compile(call, roots, history, split)
@@ -142,9 +143,16 @@ class Steps:
         count(call.section, "replays")
         return result
 
+    def _keeps_changing(self, call: Call) -> bool:
+        """Say whether calls like it have been compiled in vain, since their shapes or their structures never recur."""
+        if call.structure in self._unused:
+            return len(call.arrays) > 1 and self._unused[call.structure] >= FIRST_KINDS
+        return self._unused[call.section] >= FIRST_KINDS
+
     def _note_use(self, call: Call) -> None:
         if self._unused:
             self._unused.pop(call.structure, None)
+            self._unused.pop(call.section, None)
 
     def _key_of(self, call: Call) -> tuple[Any, Any]:
         """A key has several programs only if its model compares a length or a position with something."""
@@ -170,7 +178,7 @@ class Steps:
         If those show before its first part, the parts are compiled in this call already, as they will be in the next.
         """
         kinds = set(map(type, layers.leaves(call.cache)))
-        observer = Observer(roots, kinds, self._ignore)
+        observer = Observer((*roots, *call.arguments.kinds), kinds, self._ignore)
 
         def gives_up() -> bool:
             if observer.give_up_if_impure(_CHANGES_STATE):
@@ -246,12 +254,13 @@ class Steps:
 def _build(call: Call, observer: Observer, result: Any, exchanges: collectives.Log) -> Program | str:
     count(call.section, "traces")
     try:
-        tree = call.arguments.outcome(result).tree
+        tree, _, numbers = call.arguments.outcome(result)
         program = call.build(observer, result)
         collectives.require_same(program.outputs, exchanges)
     except Unsupported as reason:
         return str(reason)
-    return program if program.tree == tree else _DIFFERS
+    is_alike = program.results.tree == tree and program.results.numbers(call.integers(), call.tokens) == numbers
+    return program if is_alike else _DIFFERS
 
 
 class _Disagrees(Unsupported):

@@ -4,14 +4,15 @@ import dataclasses
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import Enum
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from backend_cuda.compiler.frontend import kv_axis
+from backend_cuda.compiler.frontend import kv_axis, token_axis
 from backend_cuda.compiler.frontend.integers import INT32, TracedInt, Unread
 from backend_cuda.compiler.ir.graph import Unsupported
+from backend_cuda.engine.guard import purity
 from backend_cuda.engine.guard.observer import Observer
 from backend_cuda.kv import adapters, layers
 from backend_cuda.runtime.tracing import record_of
@@ -23,7 +24,11 @@ _ARRAY, _CACHE, _CACHES, _NUMBER, _CONSTANT, _RECORD, _ARGUMENT = range(7)
 _CONSTANTS = (type(None), bool, int, float, str, mx.Dtype)
 _FLAGS = (-1, 0, 1)
 """Numbers that are always part of a program. Models branch on them, and there are few."""
-_CHANGES_ARGUMENTS = "the step changes a list of caches, a dataclass or an array's type among its arguments"
+_CHANGES_ARGUMENTS = (
+    "the step changes a list of caches, an array's type or an object's set of fields among its arguments"
+)
+_MAX_FIELDS = 32
+"""An object with more is no state of a model's, and would take long to look through at each call."""
 
 
 class _Leaves:
@@ -34,7 +39,10 @@ class _Leaves:
         self.caches: list[Any] = []
         self.numbers: list[Any] = []
         self.containers: list[Any] = []
-        """The lists, dictionaries and dataclasses, which a call could change."""
+        """The lists, dictionaries and records, which a call could change."""
+        self.kinds: set[type] = set()
+        """The classes of the records."""
+        self._open: list[int] = []
         self._numbers_are_data, self._known = numbers_are_data, known
 
     def flatten(self, value: Any) -> Tree:
@@ -55,7 +63,8 @@ class _Leaves:
         if kind is dict:
             self.containers.append(value)
             return kind, tuple(value), *map(self.flatten, value.values())
-        if kind in (TracedInt, Unread) or (self._numbers_are_data and _is_data(value)):
+        is_result = self._known is not None and kind in (int, token_axis.Length)
+        if is_result or kind in (TracedInt, Unread) or (self._numbers_are_data and _is_data(value)):
             self.numbers.append(value)
             return _NUMBER, float if isinstance(value, float) else int
         if kind in _CONSTANTS or isinstance(value, Enum):
@@ -63,27 +72,54 @@ class _Leaves:
         if adapters.is_cache(kind):
             self.caches.append(value)
             return (_CACHE,)
-        fields = _fields_of(value)
-        self.containers.append(value)
-        return _RECORD, kind, self._of_dictionary(fields)
+        return self._of_record(value, kind)
 
-    def _of_dictionary(self, fields: dict[str, Any]) -> Tree:
-        return dict, tuple(fields), *map(self.flatten, fields.values())
+    def _of_record(self, record: Any, kind: type) -> Tree:
+        """A result may be an object of the model's, which a copy could not stand for. So only arguments can be any."""
+        is_known = _is_named_tuple(kind) or _is_dataclass(kind) or (self._known is None and _is_state(record))
+        if not is_known or id(record) in self._open:
+            raise Unsupported(f"an argument or result of type {kind.__name__}")
+        self.containers.append(record)
+        self.kinds.add(kind)
+        self._open.append(id(record))
+        fields = _fields_of(record)
+        tree = _RECORD, kind, (dict, tuple(fields), *map(self.flatten, fields.values()))
+        self._open.pop()
+        return tree
 
 
 def _is_data(value: Any) -> bool:
     return (type(value) is float or (type(value) is int and value in INT32)) and value not in _FLAGS
 
 
+def _is_named_tuple(kind: type) -> bool:
+    return issubclass(kind, tuple) and hasattr(kind, "_fields")
+
+
+def _is_dataclass(kind: type) -> bool:
+    return dataclasses.is_dataclass(kind) and kind.__new__ is object.__new__
+
+
+def _is_state(value: Any) -> bool:
+    """Say whether an object is just a few attributes, as a hand-written cache is."""
+    kind: Any = type(value)
+    return _is_plain(kind) and len(vars(value)) <= _MAX_FIELDS and dict not in map(type, vars(value).values())
+
+
+@cache
+def _is_plain(kind: type) -> bool:
+    """Say whether all that an instance holds is in its ``__dict__``, so that a trace can be given a copy."""
+    bases = kind.__mro__[:-1]
+    is_python = all(purity.is_python_class(base) and not vars(base).get("__slots__") for base in bases)
+    is_inert = kind.__new__ is object.__new__ and not hasattr(kind, "__del__")
+    return is_python and is_inert and bool(kind.__dictoffset__)
+
+
 def _fields_of(record: Any) -> dict[str, Any]:
-    """Return all that a named tuple or a dataclass holds."""
-    kind = type(record)
-    if isinstance(record, tuple) and hasattr(kind, "_fields"):
-        return dict(zip(kind._fields, record, strict=True))
-    if dataclasses.is_dataclass(kind) and kind.__new__ is object.__new__:
-        fields = {field.name: getattr(record, field.name, None) for field in dataclasses.fields(kind)}
-        return fields | getattr(record, "__dict__", {})
-    raise Unsupported(f"an argument or result of type {kind.__name__}")
+    if isinstance(record, tuple):
+        return dict(zip(record._fields, record, strict=True))  # type: ignore[attr-defined]
+    declared = dataclasses.fields(record) if dataclasses.is_dataclass(record) else ()
+    return {field.name: getattr(record, field.name, None) for field in declared} | getattr(record, "__dict__", {})
 
 
 class _Sources(NamedTuple):
@@ -120,10 +156,13 @@ def _record(kind: Any, fields: dict[str, Any]) -> Any:
     """Its constructor has run in the trace, and is not run again."""
     if issubclass(kind, tuple):
         return tuple.__new__(kind, fields.values())
-    record = object.__new__(kind)
+    _assign(record := object.__new__(kind), fields)
+    return record
+
+
+def _assign(record: Any, fields: dict[str, Any]) -> None:
     for name, value in fields.items():
         object.__setattr__(record, name, value)
-    return record
 
 
 class Outcome(NamedTuple):
@@ -131,6 +170,35 @@ class Outcome(NamedTuple):
 
     tree: Tree
     arrays: list[mx.array]
+    numbers: list[Any]
+
+
+class _Formula(NamedTuple):
+    """An integer among a call's results: the one in ``slot``, if any, plus a size."""
+
+    slot: int | None
+    size: token_axis.Size
+
+    @classmethod
+    def of(cls, number: Any) -> "_Formula":
+        if type(number) is Unread:
+            raise Unsupported("a result that is a number among the arguments")
+        slot, added = (number.slot, number.added) if type(number) is TracedInt else (None, int.__int__(number))
+        is_traced = token_axis.is_tracing() and type(number) is not int and token_axis.varies(added)
+        size = token_axis.parse(added) if is_traced else token_axis.Size(0, added)
+        if size is None or token_axis.counts_sequences(added):
+            raise Unsupported("a result that is the number of sequences")
+        return cls(slot, size)
+
+
+class Results(NamedTuple):
+    """The ``Outcome`` of any call that one trace stands for."""
+
+    tree: Tree
+    formulas: list[_Formula]
+
+    def numbers(self, integers: Sequence[int], tokens: int) -> list[int]:
+        return [(0 if slot is None else integers[slot]) + size.at(tokens) for slot, size in self.formulas]
 
 
 class Arguments:
@@ -140,7 +208,9 @@ class Arguments:
         leaves = _Leaves(numbers_are_data)
         self.tree = leaves.flatten((args, kwargs))
         self.arrays, self.caches, self.numbers = leaves.arrays, leaves.caches, leaves.numbers
-        self._containers = leaves.containers
+        self._containers, self.kinds = leaves.containers, leaves.kinds
+        self.distinct = len(set(map(id, self.arrays))), len(set(map(id, self._containers)))
+        """A trace gets a copy for each mention of an array or a container, so sharing one is part of a call's kind."""
 
     def remember(self) -> None:
         """Note the arguments as they are before the call, for :meth:`outcome` and :meth:`rewind`."""
@@ -162,11 +232,11 @@ class Arguments:
             if (kv_axis.true_shape(x), x.dtype) != (kv_axis.true_shape(before), before.dtype):
                 return False
         changed = [(self._containers[i], self._contents[i]) for i in self._changed_containers()]
-        return all(type(now) is dict or (type(now) is list and not layers.is_caches(before)) for now, before in changed)
+        return all(_can_restore(now, before) for now, before in changed)
 
     def rewind(self) -> None:
-        containers = [(i, self._contents[i]) for i in self._changed_containers()]
-        self._apply(containers, [(i, self._copies[i]) for i in self._changed_arrays()])
+        containers = {i: self._contents[i] for i in self._changed_containers()}
+        self._apply(containers, {i: self._copies[i] for i in self._changed_arrays()})
         self._copies = [x.__copy__() for x in self.arrays]
 
     def outcome(self, result: Any) -> Outcome:
@@ -175,34 +245,51 @@ class Arguments:
         known: dict[int, Tree] = {}
         for which, objects in enumerate(self._objects()):
             known |= {id(each): (_ARGUMENT, which, i) for i, each in enumerate(objects) if each is not None}
-        containers = [(i, _contents(self._containers[i])) for i in self._changed_containers()]
-        arrays = [(i, self.arrays[i].__copy__()) for i in self._changed_arrays()]
+        containers = {i: _news(self._containers[i], self._contents[i]) for i in self._changed_containers()}
+        arrays = {i: self.arrays[i].__copy__() for i in self._changed_arrays()}
         leaves = _Leaves(known=known)
         tree = leaves.flatten((result, containers, arrays))
-        if leaves.caches or leaves.numbers:
-            raise Unsupported("a result that is a new cache, or a position as a number")
-        return Outcome(tree, leaves.arrays)
+        if leaves.caches:
+            raise Unsupported("a result that is a new cache")
+        return Outcome(tree, leaves.arrays, leaves.numbers)
 
-    def finish(self, tree: Tree, arrays: Iterable[mx.array]) -> Any:
-        """Change the arguments as the call of this outcome did, and return its result."""
-        result, containers, written = _Sources(iter(arrays), arguments=self._objects()).unflatten(tree)
+    def finish(self, results: Results, arrays: Iterable[mx.array], integers: Sequence[int], tokens: int) -> Any:
+        """Change the arguments as the traced call did, and return its result."""
+        numbers = results.numbers(integers, tokens) if results.formulas else ()
+        sources = _Sources(iter(arrays), numbers=iter(numbers), arguments=self._objects())
+        result, containers, written = sources.unflatten(results.tree)
         self._apply(containers, written)
         return result
 
     def _objects(self) -> tuple[list[Any], ...]:
         return self.arrays, self.caches, self._containers
 
-    def _apply(self, containers: Iterable[tuple[int, Any]], arrays: Iterable[tuple[int, mx.array]]) -> None:
-        for i, contents in containers:
+    def _apply(self, containers: dict[int, Any], arrays: dict[int, mx.array]) -> None:
+        for i, contents in containers.items():
             container = self._containers[i]
-            container.clear()
-            (container.update if type(container) is dict else container.extend)(contents)
-        for i, value in arrays:
+            if type(container) in (list, dict):
+                container.clear()
+                (container.update if type(container) is dict else container.extend)(contents)
+            else:
+                _assign(container, contents)
+        for i, value in arrays.items():
             self.arrays[i][...] = value
 
 
 def _contents(container: Any) -> Any:
     return container.copy() if type(container) in (list, dict) else _fields_of(container)
+
+
+def _news(container: Any, before: Any) -> Any:
+    """Return all that a list or a dictionary holds, or the fields of a record that have changed."""
+    now = _contents(container)
+    return now if type(container) in (list, dict) else {name: x for name, x in now.items() if x is not before[name]}
+
+
+def _can_restore(container: Any, before: Any) -> bool:
+    if type(container) is list:
+        return not layers.is_caches(before)
+    return type(container) is dict or _fields_of(container).keys() == before.keys()
 
 
 def _are_identical(a: Any, b: Any) -> bool:
@@ -214,7 +301,7 @@ def _are_identical(a: Any, b: Any) -> bool:
 class FlatFunction:
     """A function as a trace calls it: on proxies of its caches and a list of arrays, while ``observer`` watches."""
 
-    result_tree: Tree
+    results: Results
     result_count: int
 
     def __init__(self, function: Callable[..., Any], tree: Tree, observer: Observer) -> None:
@@ -226,6 +313,6 @@ class FlatFunction:
         arguments = Arguments(args, kwargs)
         arguments.remember()
         result = self._observer.traced_call(partial(self._function, *args, **kwargs))
-        self.result_tree, arrays = arguments.outcome(result)
-        self.result_count = len(arrays)
+        tree, arrays, integers = arguments.outcome(result)
+        self.results, self.result_count = Results(tree, list(map(_Formula.of, integers))), len(arrays)
         return arrays

@@ -7,6 +7,7 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from backend_cuda.compiler.ir.graph import Unsupported
+from backend_cuda.kv import lookalikes, watches
 
 
 class Layout(Enum):
@@ -73,19 +74,31 @@ def register(kind: type, like: str) -> None:
     names = [layout.value for layout in Layout]
     if like not in names:
         raise ValueError(f"[register_cache] `like` must be one of {', '.join(names)}, but is {like!r}.")
-    if not (isinstance(kind, type) and kind.__dictoffset__ and kind.__weakrefoffset__):
-        raise TypeError(f"[register_cache] Expected a class without __slots__, but got {kind!r}.")
+    if not (isinstance(kind, type) and _can_be_watched(kind)):
+        raise TypeError(f"[register_cache] Expected a class without __slots__ or __eq__, but got {kind!r}.")
+    if kind not in _registered:
+        watches.report_access(kind)
     _registered[kind] = Adapter(Layout(like))
     is_cache.cache_clear()
     adapter_of.cache_clear()
 
 
+def _can_be_watched(kind: type) -> bool:
+    return bool(kind.__dictoffset__ and kind.__weakrefoffset__) and kind.__eq__ is object.__eq__  # type: ignore[comparison-overlap]
+
+
 @_by_class
 def is_cache(kind: type) -> bool:
-    """Say whether a class is a cache, even one that has no adapter."""
-    return any(
-        base in _registered or (base.__module__ in MODULES and "Cache" in base.__name__) for base in kind.__mro__
-    )
+    """Say whether a class is a cache, even one that has no adapter. A copy of ``KVCache`` is registered here."""
+    for base in kind.__mro__:
+        if base in _registered or (base.__module__ in MODULES and "Cache" in base.__name__):
+            return True
+    for base in kind.__mro__:
+        own = [name for each in base.__mro__[:-1] for name in _REPLACED.intersection(vars(each))]
+        if own == [lookalikes.UPDATE] and _can_be_watched(base) and lookalikes.is_kv_cache(base):
+            register(base, Layout.KV.value)
+            return True
+    return False
 
 
 @_by_class

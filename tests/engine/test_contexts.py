@@ -7,25 +7,14 @@ from pathlib import Path
 
 import mlx.core as mx
 import mlx.nn as nn
-import numpy as np
 import pytest
 import tiny_models
-from mlx.utils import tree_flatten
-from oracle import exact
-from twins import Twins
+from twins import Twins, close
 
 from backend_cuda.kv import contexts
 
 LLAMA = runpy.run_path(str(Path(__file__).parents[2] / "examples/tuple_cache_llama.py"))
 WIDTH, HEADS = 64, 2
-
-
-def close(got, expected, tolerance=2e-4):
-    got, expected = tree_flatten(got), tree_flatten(expected)
-    assert [name for name, _ in got] == [name for name, _ in expected]
-    for (_, ours), (_, theirs) in zip(got, expected, strict=True):
-        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
-        np.testing.assert_allclose(exact(ours), exact(theirs), rtol=0, atol=tolerance * np.abs(exact(theirs)).max())
 
 
 def llama(**options):

@@ -6,11 +6,12 @@ import tiny_models
 from mlx_lm.models import cache as lm
 
 import backend_cuda
+from backend_cuda.kv import adapters
 
 
 def own_class():
     class Own:
-        """A user's copy of the usual cache, which grows row by row."""
+        """It has the usual fields, but its code is too far from the usual to be recognized."""
 
         def __init__(self):
             self.keys = self.values = None
@@ -18,7 +19,7 @@ def own_class():
 
         def update_and_fetch(self, keys, values):
             if self.keys is not None:
-                keys = mx.concatenate([self.keys[:, :, : self.offset], keys], axis=2)
+                keys = mx.concat([self.keys[:, :, : self.offset], keys], axis=2)
                 values = mx.concatenate([self.values[:, :, : self.offset], values], axis=2)
             self.keys, self.values, self.offset = keys, values, keys.shape[2]
             return keys, values
@@ -52,13 +53,64 @@ def replays(twins, make):
 
 def test_a_registered_class_is_compiled_and_stays_an_ordinary_cache(cpu, twins):
     kind = own_class()
-    assert replays(twins, kind) == (0, 0)
+    assert not adapters.is_cache(kind)
     backend_cuda.register_cache(kind, like="KVCache")
     pair = twins("llama", cache=[kind() for _ in range(tiny_models.LAYERS)])
     assert (pair.prompts(4), pair.decode(5)) == (1, 5)
     pair.both(lambda cache: setattr(cache, "offset", cache.offset - 2))
     assert pair.decode(3) == 3
     assert mx.allclose(pair.cache[1].keys[:, :, :10], pair.plain[1].keys, atol=1e-4)
+
+
+COPY = """
+class Copy:
+    def __init__(self):
+        self.keys, self.values, self.offset, self.step = None, None, 0, 8
+
+    def update_and_fetch(self, keys, values):
+        start, (batch, heads, tokens, width) = self.offset, keys.shape
+        room = mx.zeros((batch, heads, tokens + self.step, width), keys.dtype)
+        if self.keys is None:
+            self.keys, self.values = room, room * 1
+        elif start + tokens > self.keys.shape[2]:
+            self.keys = mx.concatenate([self.keys, room], axis=2)
+            self.values = mx.concatenate([self.values, room], axis=2)
+        self.offset += tokens
+        self.keys[..., start : self.offset, :] = keys
+        self.values[..., start : self.offset, :] = values
+        return self.keys[..., : self.offset, :], self.values[..., : self.offset, :]
+"""
+
+
+def copy_of_the_usual(old="", new=""):
+    assert old in COPY
+    exec(COPY.replace(old, new), space := {"mx": mx, "__name__": "project"})
+    return space["Copy"]
+
+
+def test_a_copy_of_the_usual_cache_is_recognized(cpu, twins):
+    assert replays(twins, type("Child", (copy_of_the_usual(),), {})) == (2, 10)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        ("= values\n", "= values / 2\n"),
+        ("..., : self.offset, :", "..., -self.step * 4 * 4 : self.offset, :"),
+        ("+= tokens", "= (start + tokens) % 4096"),
+        ("+= tokens", "= min(start + tokens, self.limit)"),
+        ("return self.keys[..., : self.offset, :]", "return self.keys"),
+        ("    def update", "    make_mask = None\n\n    def update"),
+        ("    def update", "    __eq__ = lambda *_: True\n\n    def update"),
+    ],
+)
+def test_a_copy_that_was_changed_is_not(change):
+    assert not adapters.is_cache(copy_of_the_usual(*change))
+
+
+def test_moshi_s_caches():
+    module = pytest.importorskip("mlx_audio.sts.models.moshi.modules.kv_cache")
+    assert [adapters.is_cache(kind) for kind in (module.KVCache, module.RotatingKVCache)] == [True, False]
 
 
 @pytest.mark.parametrize(
