@@ -47,6 +47,8 @@ class Adapter:
     """Fields that must be ``None`` for the cache to behave as mlx-lm's does."""
     prompts_see_kept_rows: bool = False
     """Whether a prompt that slides past the window still sees the first ``keep`` tokens. In mlx-lm it does not."""
+    methods: tuple[FunctionType, ...] = ()
+    """Those that a registered class had then."""
 
 
 MODULES = ("mlx_lm.models.cache", "mlx_vlm.models.cache", "mlx_audio.lm.models.cache")
@@ -78,7 +80,7 @@ def register(kind: type, like: str) -> None:
         raise TypeError(f"[register_cache] Expected a class without __slots__ or __eq__, but got {kind!r}.")
     if kind not in _registered:
         watches.report_access(kind)
-    _registered[kind] = Adapter(Layout(like))
+    _registered[kind] = Adapter(Layout(like), methods=_methods(kind))
     is_cache.cache_clear()
     adapter_of.cache_clear()
 
@@ -119,9 +121,13 @@ def adapted_class(kind: type) -> type:
 
 
 def replaced_code(kind: type) -> list[CodeType]:
-    """Return the code of the methods that a proxy has its own for."""
-    methods = (getattr(kind, name, None) for name in _REPLACED)
-    return [method.__code__ for method in methods if isinstance(method, FunctionType)]
+    """Return the code of the methods that a proxy has its own for. One that was put in later is not among them."""
+    vouched = adapter_of(kind).methods
+    return [each.__code__ for each in _methods(kind) if each in vouched or each.__globals__.get("__name__") in MODULES]
+
+
+def _methods(kind: type) -> tuple[FunctionType, ...]:
+    return tuple(method for name in _REPLACED if type(method := getattr(kind, name, None)) is FunctionType)
 
 
 def layout_of(cache: object) -> Layout:

@@ -92,6 +92,13 @@ def test_a_copy_of_the_usual_cache_is_recognized(cpu, twins):
     assert replays(twins, type("Child", (copy_of_the_usual(),), {})) == (2, 10)
 
 
+def test_a_copy_whose_update_is_replaced_later(cpu, twins):
+    kind = copy_of_the_usual()
+    assert adapters.is_cache(kind)
+    kind.update_and_fetch = copy_of_the_usual("= values\n", "= values * 0.99\n").update_and_fetch
+    assert replays(twins, kind) == (0, 0)
+
+
 @pytest.mark.parametrize(
     "change",
     [
