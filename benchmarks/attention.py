@@ -63,7 +63,6 @@ ATTENTION = [
     Attention(16, 16, 72, 4096, 4096, mask="unmasked"),  # SigLIP
     Attention(16, 16, 80, 4096, 4096, mask="unmasked"),  # Qwen2-VL's tower
     Attention(24, 24, 128, 1280, 1280, mask="unmasked"),  # FLUX, 512 pixels square
-    Attention(24, 24, 128, 4352, 4352, mask="unmasked"),  # And 1,024
     Attention(12, 12, 32, 128, 128, mask="padded", batch=32, dtype=mx.float32),  # MiniLM
     Attention(12, 12, 64, 512, 512, mask="padded", batch=8, dtype=mx.float32),  # BERT
     Attention(16, 16, 192, 2048, 2048, dtype=mx.float32, value_width=128),  # Edge0-8B
