@@ -85,7 +85,7 @@ def test_one_nccl_rank(tmp_path):
 
 @pytest.mark.gpu
 def test_two_ring_ranks_on_the_gpu(tmp_path):
-    """The ranks spin on one card in turns, which is slow. Mishaps are the same on any backend, so they are left out."""
+    """Mishaps are the same on any backend, so they are left out."""
     cases = ["llama:tensor:1:", "qwen3_5:tensor:1:", "deepseek_v3:pipeline:1:", ":function::"]
     check(launch(tmp_path, "cuda", "ring", 2, *cases), "cuda")
 

@@ -8,6 +8,7 @@ A step that builds a program runs two or three times, and other ranks may run it
 communicates, and the later runs are given what that received.
 """
 
+import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -19,8 +20,11 @@ import mlx.core as mx
 from backend_cuda.compiler.frontend import calls, token_axis
 from backend_cuda.compiler.frontend.opaque_ops import is_recording
 from backend_cuda.compiler.ir.graph import Node, Op, Unsupported, walk
-from backend_cuda.runtime import stock, turns
+from backend_cuda.runtime import backend, stock, turns
 from backend_cuda.runtime.tracing import transforming
+
+_NCCL_ADDRESS = "NCCL_HOST_IP"
+"""MLX makes no NCCL group without this variable."""
 
 in_use = False
 """Whether a model of this process has talked to other ranks. Those expect a batch's true size, not a rounded one."""
@@ -106,12 +110,24 @@ def _issue(name: str, function: calls.Function, count: int, inputs: list[mx.arra
     operands = inputs[:count]
     if _state.replayed is None:
         [result] = function(list(map(turns.lazy_view, operands)))  # The ring and MPI run on the CPU.
-        _state.unqueued = result.__copy__()  # The step may go on to change its arrays in place.
+        if _crosses_devices():
+            mx.eval(result)
+        else:
+            _state.unqueued = result.__copy__()  # The step may go on to change its arrays in place.
     else:
         result = next(_state.replayed).result.__copy__()
     if _state.log is not None:
         _state.log.append(Exchange(name, [each.__copy__() for each in operands], result.__copy__()))
     return [result]
+
+
+def _crosses_devices() -> bool:
+    """Say whether collectives run on the CPU for a model on the GPU. Those are waited for, never left queued.
+
+    MLX has the GPU wait for a queued op of the CPU with a kernel that spins. The CPU ends that with a launch, which
+    can be stuck behind a ``cudaFree`` that itself waits for the spinning kernel.
+    """
+    return backend.active == "cuda" and _NCCL_ADDRESS not in os.environ
 
 
 def _trace(name: str, function: calls.Function, operands: list[mx.array]) -> mx.array:
