@@ -18,6 +18,7 @@ from backend_cuda.compiler.ir.analysis import LAYOUT, LEAVES, ancestors
 from backend_cuda.compiler.ir.graph import Node, Op, Runner, walk
 from backend_cuda.runtime import turns
 from backend_cuda.runtime.counters import count
+from backend_cuda.runtime.launch import Kernel
 from backend_cuda.runtime.probe import Gpu
 
 _HELD_BY_THE_HOST = (Op.INPUT, Op.WEIGHT, Op.CALL, Op.RESULT)
@@ -51,6 +52,11 @@ def build(outputs: Sequence[Node], gpu: Gpu | None) -> Runner:
     if not any(node.op == Op.CALL for node in walk(outputs)):
         return build_piece(outputs)
     return Launches(outputs, build_piece)
+
+
+def kernels_of(runner: Runner) -> list[Kernel]:
+    pieces = runner.runners if isinstance(runner, Launches) else [runner]
+    return [each.kernel for each in pieces if hasattr(each, "kernel")]
 
 
 def partition(outputs: Sequence[Node]) -> list[Launch]:

@@ -1,6 +1,7 @@
 """Get weights ready for kernels, which read them row by row from a 16-byte boundary. None is copied twice."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakValueDictionary
@@ -14,6 +15,7 @@ from backend_cuda.runtime import addresses, device, memory, stock
 from backend_cuda.runtime.probe import Gpu
 from backend_cuda.runtime.tracing import is_computed, record_of, transforming
 
+_TABLE_BYTES = 1 << 20
 _LOADABLE = 0.75
 """Of the free memory. Making weights takes more than holding them."""
 
@@ -36,15 +38,27 @@ def unview(arrays: Sequence[Any]) -> None:
         stock.eval(computed)
 
 
-def lazy_bytes(arrays: Sequence[Any]) -> int:
-    """Return the size of the weights that have yet to be loaded. Experts that stream never are."""
+def _lazy(arrays: Sequence[Any]) -> list[mx.array]:
+    """Return the weights that have yet to be loaded. Experts that stream never are."""
     lazy = (x for x in arrays if isinstance(x, mx.array) and not is_computed(x))
-    return sum(x.nbytes for x in lazy if not streaming.source.is_streamed(x))
+    return [x for x in lazy if not streaming.source.is_streamed(x)]
+
+
+def _lazy_bytes(arrays: Sequence[Any]) -> int:
+    return sum(x.nbytes for x in _lazy(arrays))
+
+
+def load_if_small(arrays: Sequence[Any]) -> bool:
+    """Evaluate the lazy ones if they are no more than RoPE's tables, and say whether none is left."""
+    if 0 < _lazy_bytes(arrays) <= _TABLE_BYTES:
+        with suppress(RuntimeError):  # Another thread made one, which the call need not use.
+            mx.eval(_lazy(arrays))
+    return not _lazy(arrays)
 
 
 def can_load(arrays: Sequence[Any]) -> bool:
     """Say whether the lazy ones fit in memory. A program that only looks at shapes may build a model that does not."""
-    if not (needed := lazy_bytes(arrays)):
+    if not (needed := _lazy_bytes(arrays)):
         return True
     free = memory.free_on_gpu() if device.target() else psutil.virtual_memory().available
     return bool(needed <= _LOADABLE * (free + mx.get_cache_memory()))

@@ -3,7 +3,7 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -17,6 +17,7 @@ from backend_cuda.engine.prompt_program import PromptProgram
 from backend_cuda.engine.trees import Arguments
 from backend_cuda.kv import layers
 from backend_cuda.runtime import backend, device
+from backend_cuda.runtime.launch import Kernel
 from backend_cuda.runtime.probe import Gpu
 from backend_cuda.runtime.tracing import transforming
 
@@ -95,9 +96,18 @@ class Call(ABC):
         """Keep what the real call exchanges with other ranks, if a program could do the same."""
         return nullcontext([])
 
+    def compute(self, result: Any) -> None:
+        """Evaluate all that the real call has made."""
+        with suppress(Unsupported):  # Then there will be no program.
+            mx.eval(layers.arrays_of(self.cache), self._arrays_in(result))
+
     @abstractmethod
-    def build(self, observer: Observer, result: Any) -> Program:
-        """Trace and build a program, after ``observer`` has watched the real call give ``result``."""
+    def build(self, observer: Observer) -> Program:
+        """Trace and build a program, after ``observer`` has watched the real call."""
+
+    @abstractmethod
+    def kernels(self, program: Any) -> list[Kernel]:
+        """Return those that the program needs for this call."""
 
     @abstractmethod
     def integers(self) -> list[int]:

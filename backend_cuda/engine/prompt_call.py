@@ -6,10 +6,10 @@ from typing import Any
 
 import mlx.core as mx
 
-from backend_cuda.compiler import weights
 from backend_cuda.compiler.frontend import argument_axes, token_axis
 from backend_cuda.compiler.frontend.integers import Scope, narrowing
 from backend_cuda.compiler.ir.graph import Unsupported
+from backend_cuda.compiler.prompt.sizes import Lengths
 from backend_cuda.engine.call import Call, Function
 from backend_cuda.engine.guard.observer import Observer
 from backend_cuda.engine.prompt_program import PromptProgram
@@ -17,6 +17,7 @@ from backend_cuda.engine.trees import FlatFunction
 from backend_cuda.kv import layers, pacing
 from backend_cuda.kv.layers import Spec
 from backend_cuda.kv.prompts import PromptSession
+from backend_cuda.runtime.launch import Kernel
 
 _MAX_ROWS = 1 << 20
 _COMPARED_TOKENS = 16
@@ -83,10 +84,7 @@ class Prompt(Call):
         with pacing.paced(self.tokens, self.cache):
             return super().op_by_op()
 
-    def build(self, observer: Observer, result: Any) -> PromptProgram:
-        mx.eval(layers.arrays_of(self.cache))
-        if weights.lazy_bytes(observer.reads.arrays):  # Otherwise the logits wait until they are sure to be needed.
-            mx.eval(self._arrays_in(result))
+    def build(self, observer: Observer) -> PromptProgram:
         function = FlatFunction(self.function, self.tree, observer)
         try:
             return self._build(function, self._specs, token_axis.ALL_LENGTHS)
@@ -106,6 +104,9 @@ class Prompt(Call):
         finally:
             self.lengths = validity.lengths
             self._ranges |= positions.ranges
+
+    def kernels(self, program: PromptProgram) -> list[Kernel]:
+        return program.runner.kernels(Lengths(self.integers(), self._sequences))
 
     def run(self, program: PromptProgram, is_current: Callable[[], bool] | None = None) -> Any:
         return program.run(self._session, self.arrays, self.arguments, self._sequences, is_current)

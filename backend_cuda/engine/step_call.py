@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from backend_cuda.compiler import collectives
+from backend_cuda.compiler import collectives, launches
 from backend_cuda.compiler.frontend import integers
 from backend_cuda.compiler.ir.builder import resized
 from backend_cuda.compiler.ir.graph import Unsupported
@@ -18,6 +18,7 @@ from backend_cuda.engine.trees import FlatFunction
 from backend_cuda.kv import layers, sessions
 from backend_cuda.kv.contexts import Contexts
 from backend_cuda.kv.roles import Roles, find_roles
+from backend_cuda.runtime.launch import Kernel
 
 
 class CallKind(NamedTuple):
@@ -91,14 +92,16 @@ class Step(Call):
             self._roles[self._family] = self._roles.get(self._family, found).updated(found)
             self._describe()
 
-    def build(self, observer: Observer, result: Any) -> StepProgram:
-        mx.eval(self._arrays_in(result), layers.arrays_of(self.cache))  # Loads the weights in use, and no others.
+    def build(self, observer: Observer) -> StepProgram:
         function, scope = FlatFunction(self.function, self.tree, observer), integers.Scope(self.integers())
         try:
             with integers.narrowing(scope):
                 return StepProgram(function, self._session, self._contexts, len(self.arguments.numbers), self.gpu)
         finally:
             self._ranges = scope.ranges
+
+    def kernels(self, program: StepProgram) -> list[Kernel]:
+        return launches.kernels_of(program.runner(self._session.capacities + self._contexts.capacities))
 
     def run(self, program: StepProgram) -> Any:
         return program.run(self._session, self._contexts, self.integers(), self.arguments)

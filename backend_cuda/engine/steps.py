@@ -6,6 +6,8 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
+import mlx.core as mx
+
 from backend_cuda.compiler import collectives, weights
 from backend_cuda.compiler.ir.graph import Unsupported
 from backend_cuda.engine import agreement, nesting
@@ -18,7 +20,7 @@ from backend_cuda.engine.prompt_call import Prompt
 from backend_cuda.engine.prompt_program import PromptProgram
 from backend_cuda.kv import layers
 from backend_cuda.kv.roles import Roles
-from backend_cuda.runtime import progress
+from backend_cuda.runtime import launch, progress
 
 MAX_PROGRAMS = 64
 
@@ -213,12 +215,16 @@ class Steps:
             count(call.section, "declined: lazy weights that do not fit in memory")
             return result
         try:
+            if not observer.refusal:
+                self._load_weights(call, observer, result)
             program = guard.holds(owner) and (observer.refusal or _build(call, observer, result, exchanges))
             if not (program and guard.holds(owner)):
                 self._back_off(call, history, observer, owner)
                 return result
             if not isinstance(program, str):
-                real, result = call.outcome(result), None
+                with launch.compiling(call.kernels(program)):  # The real call may be waiting for kernels of its own.
+                    real, result = call.outcome(result), None
+                    mx.eval(real)
                 rewind()
                 call.reopen()
                 try:
@@ -243,6 +249,13 @@ class Steps:
         count(call.section, f"declined: {program}" if isinstance(program, str) else "replays")
         return result
 
+    def _load_weights(self, call: Call, observer: Observer, result: Any) -> None:
+        """Evaluating the real call loads those in use, and no others. If none is lazy, the trace need not wait."""
+        if not weights.load_if_small(observer.reads.arrays):
+            call.compute(result)
+        elif self._ignore:  # Those attributes may hold more. A prompt's logits are large, and may never be needed.
+            call.compute(None if isinstance(call, Prompt) else result)
+
     def _add(self, call: Call, guard: Guard, program: Program | str, owner: Any) -> None:
         """A call that runs in parts often keeps arrays of each sequence, such as its positions, in its module."""
         guard.seal(owner, ignores_arrays=type(program) is _InParts)
@@ -255,7 +268,7 @@ def _build(call: Call, observer: Observer, result: Any, exchanges: collectives.L
     count(call.section, "traces")
     try:
         tree, _, numbers = call.arguments.outcome(result)
-        program = call.build(observer, result)
+        program = call.build(observer)
         collectives.require_same(program.outputs, exchanges)
     except Unsupported as reason:
         return str(reason)

@@ -2,9 +2,9 @@
 
 import os
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from ctypes import c_float
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
@@ -183,10 +183,18 @@ class Kernel:
         )
 
 
-def compile_all(kernels: Sequence[Kernel]) -> None:
-    """Compile kernels side by side, or load them."""
+@contextmanager
+def compiling(kernels: Sequence[Kernel]) -> Iterator[None]:
+    """Compile kernels side by side, or load them, while the body runs."""
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        list(pool.map(lambda kernel: kernel.image, dict.fromkeys(kernels)))
+        images = pool.map(lambda kernel: kernel.image, dict.fromkeys(kernels))
+        yield
+        list(images)
+
+
+def compile_all(kernels: Sequence[Kernel]) -> None:
+    with compiling(kernels):
+        pass
 
 
 @cache

@@ -115,7 +115,7 @@ def test_a_copy_that_was_changed_is_not(change):
     assert not adapters.is_cache(copy_of_the_usual(*change))
 
 
-def test_moshi_s_caches():
+def test_moshi_s_caches(cpu):
     module = pytest.importorskip("mlx_audio.sts.models.moshi.modules.kv_cache")
     assert [adapters.is_cache(kind) for kind in (module.KVCache, module.RotatingKVCache)] == [True, False]
 

@@ -33,7 +33,7 @@ class Megakernel:
 
     def __init__(self, outputs: Sequence[Node], gpu: Gpu) -> None:
         self.assembly = Assembly(outputs, gpu)
-        self._kernel, self._workspace = _kernel(self.assembly.source, gpu), workspace.shared()
+        self.kernel, self._workspace = _kernel(self.assembly.source, gpu), workspace.shared()
         self._rows = weights.lay_out([(x.attrs["array"], "transposed" in x.attrs) for x in self.assembly.weights], gpu)
         self._locate_weights()
         fresh = self.assembly.parameters.fresh
@@ -59,13 +59,13 @@ class Megakernel:
         if timeline.is_recording():
             outputs = self._launch_timed(arrays, integers)
         else:
-            outputs = self._launch(self._kernel, arrays, integers, queue)
+            outputs = self._launch(self.kernel, arrays, integers, queue)
         candidates = [*outputs, *arrays]
         return [candidates[pick] for pick in self._picks]
 
     def _locate_weights(self) -> None:
         """Write the weights' addresses into a new table."""
-        found = addresses.Addresses([rows.array for rows in self._rows], self._kernel.gpu)
+        found = addresses.Addresses([rows.array for rows in self._rows], self.kernel.gpu)
         words = self.assembly.table.words(dict(zip(self.assembly.weights, found.values, strict=True)))
         table = memory.OnGpu(words.nbytes, 0, "the step's arguments")
         table.write(words)
@@ -109,7 +109,7 @@ class Megakernel:
 
     @cached_property
     def _timed_kernel(self) -> Kernel:
-        return _kernel(source.timed(self.assembly.source), self._kernel.gpu)
+        return _kernel(source.timed(self.assembly.source), self.kernel.gpu)
 
     def _launch_timed(self, arrays: Sequence[mx.array], integers: Sequence[int]) -> list[mx.array]:
         """The kernel leaves a phase's times on the line of its counter."""

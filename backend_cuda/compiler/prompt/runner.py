@@ -57,6 +57,10 @@ def bucket(tokens: int, smallest: int = tuning.SMALLEST_BUCKET) -> int:
     return max(1 << (tokens - 1).bit_length(), smallest)
 
 
+def _limits(lengths: Lengths) -> Limits:
+    return Limits(bucket(lengths.sequences * lengths.tokens), bucket(lengths.sequences, 1), bucket(lengths.tokens))
+
+
 class PromptRunner:
     def __init__(self, plan: Plan, gpu: Gpu | None) -> None:
         self._gpu = gpu
@@ -108,16 +112,15 @@ class PromptRunner:
             kernels = LazyRun(run, outputs, self._kernel_weights)
         return _Step(kernels, kernels.inputs, outputs)
 
-    def _bucket(self, lengths: Lengths, gpu: Gpu) -> Bucket:
-        """A new bucket's kernels are compiled side by side."""
-        tokens, sequences = lengths.tokens, lengths.sequences
-        limits = Limits(bucket(sequences * tokens), bucket(sequences, 1), bucket(tokens))
-        if limits not in self._buckets:
-            ops = dict.fromkeys(each.op for each in self.launches if not isinstance(each.op, Eager))
-            bound = {op: launches.bind(op, limits, gpu) for op in ops}
-            launch.compile_all([kernel for each in bound.values() for kernel in each.kernels])
-            self._buckets[limits] = Bucket(limits, bound)
-        return self._buckets[limits]
+    def kernels(self, lengths: Lengths) -> list[launch.Kernel]:
+        """Return the kernels of a bucket that is new, for the caller to compile side by side."""
+        limits = _limits(lengths)
+        if not self._gpu or limits in self._buckets:
+            return []
+        ops = dict.fromkeys(each.op for each in self.launches if not isinstance(each.op, Eager))
+        bound = {op: launches.bind(op, limits, self._gpu) for op in ops}
+        self._buckets[limits] = Bucket(limits, bound)
+        return [kernel for each in bound.values() for kernel in each.kernels]
 
     def __call__(
         self, inputs: Sequence[mx.array], lengths: Lengths
@@ -127,7 +130,9 @@ class PromptRunner:
         for number, slot in self._inputs.items():
             values[slot] = inputs[number]
         if self._gpu:
-            sized = self._bucket(lengths, self._gpu)
+            if (limits := _limits(lengths)) not in self._buckets:
+                launch.compile_all(self.kernels(lengths))
+            sized = self._buckets[limits]
             values[INTEGERS] = _latest.integers(lengths.integers, self._gpu)
         queued: list[mx.array] = []
         in_flight: list[list[mx.array]] = []
