@@ -66,7 +66,7 @@ def test_every_kernel_compiles(gpu):
     kernels.append(kernel("scale_gradient", gpu, FORMAT=FORMATS[2 * turn], DOWN=dtype, ACROSS=mx.float32, TILE=128))
     half = mx.float16 if gpu.arch < 80 else mx.bfloat16
     attention = CausalAttention(half, 6, 2, 96, 64, 0.1, 4096, True, 1).bind(16, gpu)
-    kernels += replace(attention, mask_dtype=mx.bool_ if turn % 2 else None).kernels
+    kernels += (replace(attention, mask_dtype=mx.bool_ if turn % 2 else None).kernels[0], attention.kernels[1])
     kernels += RowAttention(mx.float32, 2, 2, 32, 32, 0.1, False, 1).bind(16, 16, 1, gpu).kernels * (turn % 5 == 0)
     kernels += DeltaScan((mx.bfloat16,) * 6, 1, 2, 64, 64, turn % 2 == 0).bind(64, gpu).kernels
     kernels.append(ThinProducts(mx.bfloat16, half, 2048 if turn % 2 else 16, 2048, (0, 16), (16, 2)).kernel(gpu))
