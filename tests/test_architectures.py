@@ -46,6 +46,8 @@ def test_every_kernel_compiles(gpu):
         kernel("gemm/route", gpu, MAX_THREADS=1024, LIMIT=64, STEP=32),
         kernel("empty", gpu),
         kernel("keep_likeliest", gpu, X=dtype, THREADS=1024),
+        kernel("whisper/timestamp_rules", gpu, TOKEN=mx.int64, THREADS=1024),
+        kernel("whisper/append_tokens", gpu, TOKEN=mx.int32, THREADS=256),
         kernel("integers", gpu, VALUES="int i0", NAMES="i0"),
         kernel("depthwise", gpu, X=dtype, TAPS=4, STEPS=16, THREADS=256),
         kernel("experts", gpu, STAGE=turn % 3),

@@ -15,8 +15,6 @@ using Packet = Vector<X, PACKET>;
 __shared__ Histogram<THREADS, 32> histogram;
 __shared__ float scratch[THREADS / 32];
 
-DEVICE float negative_infinity() { return __uint_as_float(0xff800000u); }
-
 // Likelier values have smaller ranks. NaN ranks as -inf, and the two zeros alike.
 DEVICE u32 rank_of(float value) {
   const u32 bits = __float_as_uint(fmaxf(value + 0.0f, negative_infinity()));

@@ -1,6 +1,8 @@
 // Reductions in a fixed order, so that runs repeat bit for bit.
 #include "types.cuh"
 
+DEVICE float negative_infinity() { return __uint_as_float(0xff800000u); }
+
 struct Sum {
   template <class T> DEVICE T operator()(T a, T b) const { return a + b; }
 };

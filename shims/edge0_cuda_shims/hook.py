@@ -32,8 +32,8 @@ SHIMS = {
         "for_architectures",
         "for_mlx_vlm",
     ),
-    "mlx_audio": ("for_mlx_lm", "for_metal", "for_step", "for_stalls"),
-    "mlx_whisper": ("for_stalls",),
+    "mlx_audio": ("for_mlx_lm", "for_metal", "for_step", "for_stalls", "for_whisper"),
+    "mlx_whisper": ("for_stalls", "for_whisper"),
     "edge0": ("for_edge0",),
 }
 """Foreign package -> the modules here that patch it.

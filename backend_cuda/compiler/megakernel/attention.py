@@ -72,7 +72,9 @@ class _Writer:
     def define_bias(self) -> None:
         with self.body.scope("const auto bias = [&](u32 head, u32 key)", "};"):
             bias = self.values.at(self.mask, (self.sequence, self.head, self.token, self.key)) if self.mask else "0.0f"
-            self.body.emit(f"return {bias} ? 0.0f : neg_inf();" if is_boolean(self.mask) else f"return {bias};")
+            self.body.emit(
+                f"return {bias} ? 0.0f : negative_infinity();" if is_boolean(self.mask) else f"return {bias};"
+            )
 
     def accumulate_on_tensor_cores(self) -> None:
         query = self.values.tiles.stored(self.q, (self.sequence, self.head, self.token, ZERO))
@@ -95,7 +97,7 @@ class _Writer:
     def finish(self) -> None:
         body, values, root, plan = self.body, self.values, self.root, self.plan
         with body.scope("const auto sink = [&](u32 head)", "};"):
-            sink = values.at(root.inputs[-1], (self.head,)) if root.attrs["sinks"] else "neg_inf()"
+            sink = values.at(root.inputs[-1], (self.head,)) if root.attrs["sinks"] else "negative_infinity()"
             body.emit(f"return {sink};")
         groups = prod(plan.grid)
         group = flatten((self.sequence, self.key_head, self.part, self.piece, self.token), plan.grid)

@@ -137,7 +137,7 @@ struct Softmax {
             score += value;
           }
         }
-        if (key >= ends[r] || (WINDOWED && key < begins[r])) score = __uint_as_float(0xff800000);  // -infinity
+        if (key >= ends[r] || (WINDOWED && key < begins[r])) score = negative_infinity();
       }
     }
   }

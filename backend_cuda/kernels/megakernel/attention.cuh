@@ -4,8 +4,6 @@
 // are several splits, they merge in global memory, and the block that finishes last does it.
 #include "megakernel/phase.cuh"
 
-DEVICE float neg_inf() { return __uint_as_float(0xff800000); }
-
 // The block makes DV values of each head, and heads are PITCH apart in the result. Its warps together take STRIDE keys
 // at each turn. There are blocks for MAX_SPLITS splits, of which a short context uses fewer.
 template <int HEADS, int DV, int PITCH, int STRIDE, int MAX_SPLITS> struct KvSplit {

@@ -42,9 +42,9 @@ DEVICE void accumulate_on_lanes(const S& split, typename S::Shared& shared, floa
     UNROLL for (int h = 0; h < HEADS; ++h) {
       float new_max = max[h];
       UNROLL for (int i = 0; i < KEYS; ++i) {
-        const float offset = row(i) < end ? bias(h, clamped_row(i)) : neg_inf();
+        const float offset = row(i) < end ? bias(h, clamped_row(i)) : negative_infinity();
         const float score = fmaf(warp_reduce<LANES>(scores[h][i], Sum{}), scale, offset);
-        scores[h][i] = offset == neg_inf() ? neg_inf() : score;
+        scores[h][i] = offset == negative_infinity() ? negative_infinity() : score;
         new_max = fmaxf(new_max, scores[h][i]);
       }
       UNROLL for (int step = LANES; step < 32; step *= 2) {

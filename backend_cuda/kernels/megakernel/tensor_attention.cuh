@@ -27,8 +27,8 @@ DEVICE void accumulate_on_tensor_cores(const S& split, typename S::Shared& share
     UNROLL for (int i = 0; i < 4; ++i) {
       const u32 row = first + i / 2 * 8 + 2 * t + i % 2, clamped_row = math::min(row, split.end - 1);
       const float offset = bias(head, clamped_row);
-      const Words4* from = vectors(spare && offset == neg_inf() ? spare : value(clamped_row)) + g;
-      offsets[i] = row < split.end ? offset : neg_inf();
+      const Words4* from = vectors(spare && offset == negative_infinity() ? spare : value(clamped_row)) + g;
+      offsets[i] = row < split.end ? offset : negative_infinity();
       UNROLL for (int c = 0; c < DV / 64; ++c) values[i][c] = from[8 * c];
     }
     _Pragma("unroll 4") for (int c = 0; c < DK / 32; ++c) {
@@ -44,7 +44,8 @@ DEVICE void accumulate_on_tensor_cores(const S& split, typename S::Shared& share
     // The online softmax.
     float logits[4], new_max = max;
     UNROLL for (int i = 0; i < 4; ++i) {
-      logits[i] = offsets[i] == neg_inf() ? neg_inf() : fmaf(scores[i / 2][i % 2], scale, offsets[i]);
+      const bool is_masked = offsets[i] == negative_infinity();
+      logits[i] = is_masked ? negative_infinity() : fmaf(scores[i / 2][i % 2], scale, offsets[i]);
       new_max = fmaxf(new_max, logits[i]);
     }
     new_max = warp_reduce<4>(new_max, [](float a, float b) { return fmaxf(a, b); });
