@@ -17,6 +17,7 @@ from backend_cuda.compiler.codegen.values import Values
 from backend_cuda.compiler.ir.graph import Node, Op, Unsupported, walk
 from backend_cuda.ops import shapeless as any_shape
 from backend_cuda.ops.layout import select
+from backend_cuda.ops.numbers import LARGE
 from backend_cuda.runtime import device
 from backend_cuda.runtime.launch import C_TYPES, Kernel, Launch, Shape, ceil_div
 from backend_cuda.runtime.probe import Gpu
@@ -116,6 +117,8 @@ def _plan(graph: Node, gpu: Gpu, shapes: Sequence[Shape]) -> Launch | None:
     size, selectors = prod(shape), [select(each, shape, False) for each in shapes]
     if not (0 < size < 2**31 and all(each.repeat for each in selectors)):
         return None
+    if size < LARGE and sum(node.op == Op.MAP for node in walk([graph])) == 1:
+        return None  # For one op, such as ReLU, MLX has a kernel already, and launches it in less of the host's time.
     width = 1 if size % _WIDTH else _WIDTH
     return _kernel(graph, tuple(prod(each) == size for each in shapes), width, gpu).bound(
         (shape,),

@@ -40,6 +40,14 @@ def test_other_functions_are_left_to_mlx(kernels, uncompiled, function):
     assert not backend_cuda.stats()["kernels"]
 
 
+def test_one_op_on_a_small_array_is_left_to_mlx(kernels, uncompiled):
+    relu = as_library(lambda x: mx.maximum(x, 0))
+    for rows, launches in ((64, {}), (2048, {"pointwise": 1})):
+        x = normal((rows, 256))
+        np.testing.assert_array_equal(exact(relu(x)), np.maximum(exact(x), 0))
+        assert backend_cuda.stats()["kernels"] == launches
+
+
 def test_every_quotient_of_two_bfloat16_mantissas_is_exact(kernels):
     values = 1 + np.arange(128) / 128
     a, b = (rounded(each, mx.bfloat16) for each in np.meshgrid(values, values * 2.0**100))
