@@ -258,4 +258,5 @@ def traced_step(model, cache, step_tokens):
     arrays, integers = [*session.arrays, step_tokens], session.integers()
     session.end()
     mx.eval(arrays)
-    return traced.sized([*traced.state, *traced.results], session.capacities), arrays, integers
+    written = [node for node in traced.state if 0 not in node.shape]  # Values of no width are only handed on.
+    return traced.sized([*written, *traced.results], session.capacities), arrays, integers

@@ -68,7 +68,7 @@ def _run(
         raise ValueError("[metal_kernel] Only supports the GPU.")
     if 0 in grid:
         return [
-            mx.full(shape, init_value or 0, dtype, stream=stream)
+            mx.full(shape, mx.array(init_value or 0, dtype), stream=stream)  # MLX 0.32.2 promotes a plain number.
             for shape, dtype in zip(output_shapes, output_dtypes, strict=True)
         ]
 

@@ -131,7 +131,9 @@ def _run(library, pointers, blocks, threads, shared):
 def _launch(gpu, *, name, inputs, output_shapes, output_dtypes, scalars, grid, threadgroup, **options):
     shared, fill = options.get("shared_memory", 0), options.get("init_value")
     assert shared <= gpu.shared_bytes and 0 < min(grid) <= max(grid) < 2**31
-    outputs = [mx.full(shape, fill or 0, dtype) for shape, dtype in zip(output_shapes, output_dtypes, strict=True)]
+    outputs = [
+        mx.full(shape, mx.array(fill or 0, dtype)) for shape, dtype in zip(output_shapes, output_dtypes, strict=True)
+    ]
     blocks = [math.ceil(total / each) for total, each in zip(grid, threadgroup, strict=True)]
     with _resident(inputs, outputs, filled=fill is not None) as addresses:
         values = list(map(ctypes.c_void_p, addresses))

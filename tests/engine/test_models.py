@@ -14,10 +14,7 @@ from mlx_lm.tuner.utils import linear_to_lora_layers
 from oracle import exact
 from real_weights import INSTRUCT, folder_of
 
-DECLINED = {
-    "deepseek_v41",  # It has a cache of its own.
-    *(("internlm2", "internlm3") if mlx_lm.__version__.startswith("0.31") else ()),
-}
+DECLINED = {"deepseek_v41"}  # It has a cache of its own.
 PROMPTS_DECLINED = DECLINED | {
     *("bailing_hybrid", "bailing_moe_linear", "jamba", "mamba", "recurrent_gemma"),  # They loop over tokens in Python.
     "dbrx",  # So does this, and reads their routes.

@@ -127,6 +127,21 @@ def test_latent_caches_on_tensor_cores(main_kernels, uncompiled, monkeypatch, le
     assert sum(node.op == Op.GEMV and node.inputs[2].op == Op.INPUT for node in assembly.schedule.nodes) == 1
 
 
+@pytest.mark.parametrize(("dtype", "context"), [(mx.float32, 3000), (mx.bfloat16, 2029)], ids=["float32", "bfloat16"])
+def test_deepseek_v32_attention_at_its_published_widths(gpu, twins, dtype, context):
+    """Random keys score so alike that bfloat16's rounding would pick dozens of others, so it leaves few keys out."""
+    sizes = {"hidden_size": 7168, "num_attention_heads": 128, "q_lora_rank": 1536, "kv_lora_rank": 512}
+    sizes |= {"qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
+    sizes |= {"index_n_heads": 64, "index_head_dim": 128, "index_topk": 2048}
+    model = tiny_models.build("deepseek_v32", dtype, num_hidden_layers=1, first_k_dense_replace=1, **sizes)
+    cache = tiny_models.prefilled(model, 2)
+    for seed, each in enumerate(leaves(cache)):
+        shapes = [(1, 1, context - 2, x.shape[3]) for x in (each.keys, each.values)]
+        each.update_and_fetch(*(normal(shape, dtype, 2 * seed + i) for i, shape in enumerate(shapes)))
+    pair = twins(model, cache=cache, tolerance=0.05)
+    assert (pair.prompts(20), pair.decode(3)) == (1, 3)
+
+
 def test_gemma3n_with_shared_caches_keeps_its_weights(cpu, twins):
     sizes = {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "activation_sparsity_pattern": None}
     model = tiny_models.build("gemma3n", **sizes, layer_types=2 * tiny_models.REQUIRED["layer_types"])
