@@ -24,8 +24,13 @@ def _hook_model(kind: type) -> None:
     def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         return call_module(call, self, args, kwargs)
 
+    def unhook() -> None:
+        """A method that the program has put there since, as Edge0's prerouter does, must stay."""
+        if vars(kind).get("__call__") is __call__:
+            kind.__call__ = call  # type: ignore[method-assign]
+
     kind.__call__ = __call__  # type: ignore[method-assign]
-    on_deactivate(lambda: setattr(kind, "__call__", call))
+    on_deactivate(unhook)
 
 
 def _init_subclass(original: Any) -> Any:

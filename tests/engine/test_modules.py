@@ -156,3 +156,14 @@ def test_a_call_with_no_cache_is_compiled_at_once_after_a_change_unless_those_ke
         model.model.norm.weight = model.model.norm.weight * 1.01
         model(tokens)
     assert Twins.counted("traces", "prompt") == 1 + history.QUICK_CHANGES
+
+
+def test_deactivating_keeps_a_call_that_the_program_replaced(cpu):
+    class Block(nn.Module):
+        def __call__(self, x):
+            return x + 1
+
+    hooked = Block.__call__
+    Block.__call__ = lambda self, x: 2 * hooked(self, x)
+    backend_cuda.deactivate()
+    assert Block()(mx.array(1)).item() == 4
