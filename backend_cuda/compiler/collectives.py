@@ -115,6 +115,7 @@ def _issue(name: str, function: calls.Function, count: int, inputs: list[mx.arra
         else:
             _state.unqueued = result.__copy__()  # The step may go on to change its arrays in place.
     else:
+        mx.async_eval(operands)  # The recorded result does not depend on them, so later launches could overtake theirs.
         result = next(_state.replayed).result.__copy__()
     if _state.log is not None:
         _state.log.append(Exchange(name, [each.__copy__() for each in operands], result.__copy__()))

@@ -133,6 +133,21 @@ def test_a_megakernel_is_queued_unless_the_next_depends_on_it(kernels, monkeypat
     assert exact(result) == pytest.approx(math.asinh(1) + 1)
 
 
+def test_a_checked_run_keeps_its_order_across_a_collective(main_kernels, monkeypatch):
+    """As in a pipeline, nothing but the collective joins the two megakernels."""
+
+    def step(x):
+        return mx.distributed.all_sum(mx.softmax(x + 1), group=group) * x.shape[1] + 1
+
+    group = mock.NonCallableMock(size=lambda: 2)
+    monkeypatch.setattr(mx.distributed, "all_sum", partial(collectives.call, "all_sum", lambda x, group: x + x))
+    monkeypatch.setattr(collectives, "in_use", False)
+    compiled = backend_cuda.compile_step(step, ignore=["size"])
+    for _ in range(2):
+        assert exact(compiled(mx.ones((1, 8)))) == pytest.approx(3)
+    assert backend_cuda.stats()["step"] == {"traces": 1, "replays": 2, "launch: all_sum": 2}
+
+
 def test_a_call_along_a_cache_is_declined(cpu, twins, monkeypatch):
     attention = mx.fast.scaled_dot_product_attention
     pair = twins("llama")

@@ -14,7 +14,7 @@ import subprocess
 import tempfile
 import weakref
 from contextlib import ExitStack, contextmanager
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from unittest import mock
 
@@ -25,8 +25,10 @@ import backend_cuda
 from backend_cuda.runtime import backend, device, direct, jit, launch, memory, mlx_stream
 from backend_cuda.runtime import cache as disk
 from backend_cuda.runtime.probe import Gpu
+from backend_cuda.runtime.tracing import is_computed
 
 HERE = Path(__file__).parent
+_MEGAKERNEL = "emulated_megakernel_"
 HOPPER, TURING = Gpu(90, 2, 227 * 1024), Gpu(75, 2, 64 * 1024)
 FLAGS = "-std=c++17 -O1 -w -shared -fPIC -fno-strict-aliasing -fno-gnu-unique -U_FORTIFY_SOURCE -fsanitize=alignment"
 FLAGS += " -fno-sanitize-recover" + (" -mf16c -mfma -ffp-contract=off" if platform.machine() == "x86_64" else "")
@@ -48,7 +50,7 @@ def _build(label, source, arch, ptx=False):
     text += (HERE / "overtaking.h").read_text() * is_megakernel
     text += jit.expand(twin + source, skip=("ptx.cuh",))
     text += ENTRY.replace("LAUNCH", "launch_overtaking" if is_megakernel else "launch")
-    name = "emulated_" + hashlib.sha256((FLAGS + text).encode()).hexdigest()[:32]
+    name = (_MEGAKERNEL if is_megakernel else "emulated_") + hashlib.sha256((FLAGS + text).encode()).hexdigest()[:32]
     if name not in _libraries:
         with tempfile.TemporaryDirectory() as folder:
             library = Path(folder, name)
@@ -128,7 +130,7 @@ def _run(library, pointers, blocks, threads, shared):
     assert not status, ("deadlock", "shared memory overrun")[status - 1]
 
 
-def _launch(gpu, *, name, inputs, output_shapes, output_dtypes, scalars, grid, threadgroup, **options):
+def _launch(gpu, turns, *, name, inputs, output_shapes, output_dtypes, scalars, grid, threadgroup, **options):
     shared, fill = options.get("shared_memory", 0), options.get("init_value")
     assert shared <= gpu.shared_bytes and 0 < min(grid) <= max(grid) < 2**31
     outputs = [
@@ -141,6 +143,19 @@ def _launch(gpu, *, name, inputs, output_shapes, output_dtypes, scalars, grid, t
         assert _libraries[name].arity() in (0, len(values))
         pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
         _run(_libraries[name], pointers, blocks, list(map(min, threadgroup, grid)), shared)
+    return _in_turn(outputs, turns) if name.startswith(_MEGAKERNEL) else outputs
+
+
+def _in_turn(outputs, turns):
+    """Check that a GPU would have run the last megakernel before this one, and return outputs that are lazy as there.
+
+    This one's inputs have been evaluated, so the last is computed if they depend on it or if it was queued.
+    """
+    mx.synchronize()
+    last = turns.pop()() if turns else None  # A launch that was dropped never runs.
+    assert last is None or is_computed(last), "a megakernel may overtake the one before it"
+    outputs = mx.depends(outputs, mx.array(0))
+    turns.append(weakref.ref(outputs[0]))
     return outputs
 
 
@@ -183,7 +198,7 @@ def emulating(gpu=HOPPER):
             (memory, "free_on_gpu", lambda: 80 * 10**9),
             (mlx_stream, "Loan", _Loan),
             (mlx_stream, "can_borrow", lambda gpu: True),
-            (mx.fast, "precompiled_cuda_kernel", lambda **arguments: _launch(gpu, **arguments)),
+            (mx.fast, "precompiled_cuda_kernel", partial(_launch, gpu, [])),
         ):
             stack.enter_context(mock.patch.object(owner, name, value))
         yield

@@ -41,3 +41,13 @@ def test_a_collective_is_given_a_lazy_operand(cpu, monkeypatch):
     with collectives.in_order():
         total = collectives.call("all_sum", all_sum, mx.array([1, 2]), group=SimpleNamespace(size=lambda: 2))
     assert seen == [False] and total.tolist() == [2, 4]
+
+
+def test_a_replayed_collective_still_queues_its_operand(cpu, monkeypatch):
+    """The megakernel that makes it is left for the collective to queue."""
+    monkeypatch.setattr(collectives, "in_use", False)
+    operand, real = mx.arange(2) + 1, collectives.Exchange("all_sum", [], mx.array([2, 4]))
+    with collectives.in_order(), collectives.replaying([real]):
+        total = collectives.call("all_sum", None, operand, group=SimpleNamespace(size=lambda: 2))
+        mx.synchronize()
+        assert is_computed(operand) and total.tolist() == [2, 4]
