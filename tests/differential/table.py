@@ -101,7 +101,8 @@ add("bitwise_invert", plain, INTEGERS[0], **FORWARD, halves=False)
 add("where", plain, flags(5, 37), ODD, (3, 1, 37))
 add("clip", given(-0.5, 0.5), ODD)
 add("astype", lambda op, x: [op(x, each) for each in (mx.int32, mx.bool_, mx.complex64, mx.int64)], ODD, **FORWARD)
-add("view", lambda op, x: [op(x, mx.uint8), op(x, mx.int64) >> 40], below(9, 3, 5, 6), **FORWARD, halves=False)
+WIDER = mx.uint32 if IS_EARLY else mx.int64  # MLX 0.32.2 faults on a wider view of a slice that starts between two.
+add("view", lambda op, x: [op(x, mx.uint8), op(x, WIDER) >> 8], below(9, 3, 5, 6), **FORWARD, halves=False)
 add("to_fp8", lambda op, x: mx.from_fp8(op(x), mx.float32), ODD, **FORWARD)
 add("from_fp8", given(mx.float32), below(120, *ODD, dtype=np.uint8), **FORWARD, halves=False)
 for shape in ((MANY, 3), (3, MANY, 2), AXES):
@@ -167,7 +168,9 @@ for shape, axis in SIZES:
     add("partition", lambda op, x, axis=axis: mx.take(op(x, 1, axis), 1, axis), distinct(*shape), **unique, **FORWARD)
     add("argpartition", lambda op, x, i=axis: mx.take(op(x, 1, i), 1, i), distinct(*shape), **unique, **FORWARD)
 for shape, axes in (((3, 5, 7, 9), (0, 2)), ((3, 5, 7, 9), (1, 3)), (ODD, None), (AXES, (0, 2, 4))):
-    add("sum max std minmax softmax median", given(axes), shape, note=axes or "all", slack=2, **FORWARD)
+    add("max std minmax softmax median", given(axes), shape, note=axes or "all", slack=2, **FORWARD)
+    # The GPU sums in the array's own precision, and a whole sum may cancel to far less than its parts.
+    add("sum", given(axes), shape, note=axes or "all", slack=2 if axes else 4, **FORWARD)
 add("sum", given(1), complexes(*ODD), note="complex", **FORWARD, halves=False)
 add("sort argsort argmax cumsum", given(None), ODD, note="flat", **FORWARD, halves=False)
 add("sum max cumsum sort", given(-1), (0, 4), **FORWARD, views=("plain",))
