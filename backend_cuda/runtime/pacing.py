@@ -9,17 +9,21 @@ from weakref import WeakSet
 import mlx.core as mx
 
 from backend_cuda.runtime import device
+from backend_cuda.runtime.mlx_jit import background
 
 SHORTEST_PROMPT = 64
 _PRODUCTS = 12  # At least, between one submission and the next: about a layer.
 _ROWS = 4096  # Of all those products together, so that a submission is worth its cost.
+_LONGEST_DEFERRED = 512
+"""A submission waits for its kernels to compile. A prompt of up to this many tokens needs little memory, so it is not
+submitted while they do, and Python goes on to find the other kernels that it will need."""
 
 _crowding: WeakSet[Any] = WeakSet()
 
 
 class _Pace(threading.local):
     submitted: list[mx.array] | None = None
-    products = period = 0
+    products = period = tokens = 0
     also_ready: Callable[[], Iterable[mx.array]] = tuple
 
 
@@ -38,7 +42,7 @@ def paced(tokens: int, also_ready: Callable[[], Iterable[mx.array]]) -> Iterator
     """
     before = _pace.submitted, _pace.also_ready
     _pace.submitted, _pace.also_ready = [] if is_paced(tokens) else None, also_ready
-    _pace.products, _pace.period = 0, max(_PRODUCTS, _ROWS // max(tokens, 1))
+    _pace.products, _pace.period, _pace.tokens = 0, max(_PRODUCTS, _ROWS // max(tokens, 1)), tokens
     try:
         yield
     finally:
@@ -55,8 +59,12 @@ def reached(x: mx.array) -> None:
     if (submitted := _pace.submitted) is None:
         return
     _pace.products += 1
-    if _crowding or _pace.products % _pace.period == 1:
+    if _crowding or (_pace.products % _pace.period == 1 and not _is_deferred()):
         mx.async_eval(x, *_pace.also_ready())
         submitted.append(x)
         if len(submitted) > (1 if _crowding else 2):  # Queued work keeps its buffers.
             mx.eval(submitted.pop(0))
+
+
+def _is_deferred() -> bool:
+    return _pace.tokens <= _LONGEST_DEFERRED and background.compiler.is_busy()

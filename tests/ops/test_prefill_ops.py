@@ -75,6 +75,7 @@ def test_a_number_on_the_gpu_rounds_as_mlx_s_does(kernels, dtype):
 def test_a_long_prompt_is_paced_and_unsorted_with_the_same_result(main_kernels, uncompiled, monkeypatch):
     monkeypatch.setenv("EDGE0_STEP", "0")
     monkeypatch.setattr(pacing, "SHORTEST_PROMPT", 40)
+    monkeypatch.setattr(pacing, "_LONGEST_DEFERRED", 0)
     model, tokens = tiny_models.build("qwen3_5_moe"), tiny_models.tokens(1, 41)
     with mock.patch.object(device, "target", return_value=None), mx.stream(mx.cpu):
         expected = exact(model(tokens))

@@ -27,6 +27,7 @@ class Compiler:
     def __init__(self) -> None:
         self.is_on = False
         self._images: dict[bytes, Future[Image]] = {}
+        self._unfinished: set[Future[Image]] = set()
         self._pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)), "edge0-cuda compile")
         self._redirection: slots.Redirection | None = None
         self._lock = threading.Lock()
@@ -36,8 +37,14 @@ class Compiler:
         ticket = _TICKET + entry.encode()
         with self._lock, suppress(RuntimeError):  # The pool takes no work while Python exits.
             if ticket not in self._images and self._is_redirected():
-                self._images[ticket] = self._pool.submit(build)
+                self._images[ticket] = image = self._pool.submit(build)
+                self._unfinished.add(image)
+                image.add_done_callback(self._unfinished.discard)
         return Image(entry, ticket) if ticket in self._images else build()
+
+    def is_busy(self) -> bool:
+        """Say whether any kernel is still being compiled."""
+        return bool(self._unfinished)
 
     def finish(self) -> None:
         """Wait for all that was started, and raise what any of it raised."""
