@@ -1,5 +1,6 @@
 """What programs hold: no copies of the weights, and counters that no host buffer can stand in for."""
 
+import gc
 from unittest import mock
 
 import mlx.core as mx
@@ -68,6 +69,7 @@ def test_programs_take_turns_on_one_workspace(kernels):
         if i is None:
             with mock.patch.object(mx, "async_eval", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
                 runners[0](cases[0][1], [])
+            gc.collect()  # The mock holds the launch that was never queued.
             continue
         with mock.patch.object(mx, "zeros", wraps=mx.zeros) as zeros:
             np.testing.assert_array_equal(exact(runners[i](cases[i][1], [])[0]), expected[i])
