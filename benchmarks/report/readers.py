@@ -69,7 +69,7 @@ def _add(run: Run, suite: str, subject: str, figures: dict[str, Any]) -> None:
         elif value >= 100:
             run.add(Key(suite, subject, label), round(value))
         else:
-            run.add(Key(suite, subject, label), round(value, 1 if value >= 1 else 2))
+            run.add(Key(suite, subject, label), round(value, 1 if value >= 10 else 2))
 
 
 def _software(report: Report) -> str:

@@ -178,7 +178,7 @@ TABLES = {
             "mlx-lm: first token": "mlx-lm's first token, greedy",
             "mlx-lm-sampled: first token": "mlx-lm's first token, sampled",
             "mlx-vlm: first token": "mlx-vlm's first token, sampled",
-            "mlx-vlm-image: first token": "The same after an image, with Qwen3-VL-2B",
+            "mlx-vlm-image: first token": "mlx-vlm's first token, sampled, after an image, with Qwen3-VL-2B",
             "lora: first iteration": "LoRA's first iteration",
             "dora: first iteration": "DoRA's first iteration",
         },
