@@ -53,8 +53,6 @@ class Call(ABC):
     """The arguments' structure, shapes and types."""
     key: Any
     """Equal for calls that one program can serve, if it takes their number of tokens."""
-    lengths: range
-    """A prompt's numbers of tokens for which the outcome of :meth:`build` stands."""
     offset: int | None
     """The tokens that the first KV cache has seen."""
 

@@ -145,12 +145,9 @@ class _ModuleCall:
     def _step(self) -> Call:
         """An argument that is not the step's own may have another shape at each step, so it must recur first."""
         sequences, tokens, others = self._sequences, self._tokens, self._arrays[1:]
-        if self._caches:
-            is_regular = all(_is_per_token(x, sequences, tokens) for x in others)
-            if not is_regular and nesting.state.whole:
-                raise Unsupported("a step with an argument that is not one row for each token")
-        else:
-            is_regular = True
+        is_regular = not self._caches or all(_is_per_token(x, sequences, tokens) for x in others)
+        if not is_regular and nesting.state.whole:
+            raise Unsupported("a step with an argument that is not one row for each token")
         kind = CallKind(tokens, independent=True, recurs=tokens == 1 and is_regular, sequences=sequences)
         return Step(*self._operands(), kind, self._steps.roles)
 

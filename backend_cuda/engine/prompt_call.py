@@ -32,6 +32,8 @@ class Prompt(Call):
 
     section = "prompt"
     recurs = True
+    lengths: range
+    """The numbers of tokens for which the outcome of :meth:`build` stands."""
 
     def __init__(
         self,

@@ -302,7 +302,6 @@ class FlatFunction:
     """A function as a trace calls it: on proxies of its caches and a list of arrays, while ``observer`` watches."""
 
     results: Results
-    result_count: int
 
     def __init__(self, function: Callable[..., Any], tree: Tree, observer: Observer) -> None:
         self._function, self._tree, self._observer = function, tree, observer
@@ -314,5 +313,5 @@ class FlatFunction:
         arguments.remember()
         result = self._observer.traced_call(partial(self._function, *args, **kwargs))
         tree, arrays, integers = arguments.outcome(result)
-        self.results, self.result_count = Results(tree, list(map(_Formula.of, integers))), len(arrays)
+        self.results = Results(tree, list(map(_Formula.of, integers)))
         return arrays

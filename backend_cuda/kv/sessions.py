@@ -76,10 +76,11 @@ class Session:
         if cache is None:
             return None
         kind, fields, reference = type(cache), fields_of(cache), weakref.ref(cache)
-        if adapters.layout_of(cache) in adapters.KV:
+        layout = adapters.layout_of(cache)
+        if layout in adapters.KV:
             position = positions.read_position(cache, vectors, self.tokens, self._rounded)
             return self._describe_kv(cache, position)
-        if adapters.layout_of(cache) == adapters.Layout.LIST:
+        if layout == adapters.Layout.LIST:
             self._members.append(_Member(reference, None, ()))
             return CacheLayout(kind, children=tuple(self._describe(child, vectors) for child in fields["caches"]))
         layers.check_recurrent(cache, vectors)

@@ -6,12 +6,12 @@ from types import FunctionType
 from typing import Any
 
 from edge0_cuda_shims.changes import on_deactivate
+from edge0_cuda_shims.for_mlx_lm import copies_of
 from edge0_cuda_shims.patch import Patch
 
 _IN_PLACE = "setitem iadd isub imul itruediv ifloordiv imod imatmul ipow iand ior ixor ilshift irshift"
 _CONTAINERS = ("mlx.nn.layers.containers", "mlx.nn.layers.transformer")
 """MLX's other layers are too small to be compiled, so their calls are spared the hook."""
-_CACHES = ("mlx_lm.models.cache", "mlx_vlm.models.cache", "mlx_audio.lm.models.cache")
 
 
 def _hook_model(kind: type) -> None:
@@ -92,7 +92,7 @@ PATCHES = [
     Patch("mlx.nn.layers.base", "Module.load_weights", _load_weights),
     *(
         Patch(module, f"_BaseCache.{name}", _reporting_access)
-        for module in _CACHES
+        for module in copies_of("cache")
         for name in ("__getattribute__", "__setattr__")
     ),
 ]

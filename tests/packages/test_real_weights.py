@@ -9,12 +9,7 @@ import numpy as np
 import pytest
 from oracle import exact
 from real_weights import INSTRUCT, folder_of
-
-import backend_cuda
-
-
-def replays(section):
-    return backend_cuda.stats().get(section, {}).get("replays", 0)
+from twins import Twins
 
 
 def test_smollm2_in_mlx_vlm(backend, stock):
@@ -23,7 +18,7 @@ def test_smollm2_in_mlx_vlm(backend, stock):
     model.set_dtype(mx.float32)
     prompt = {"input_ids": mx.array([processor.encode("The capital of France is")]), "pixel_values": None}
     ours = exact(tiny_vlms.logits(model, prompt, 3))
-    assert replays("step") >= 3 and replays("prompt") >= 1
+    assert Twins.counted("replays", "step") >= 3 and Twins.counted("replays", "prompt") >= 1
     assert mlx_vlm.generate(model, processor, "The capital of France is", max_tokens=2).text.strip().startswith("Paris")
     with stock():
         expected = exact(tiny_vlms.logits(model, prompt, 3))
@@ -80,7 +75,7 @@ def test_whisper_tiny_in_mlx_whisper(backend, stock, tmp_path, monkeypatch):
         return segment["tokens"], segment["avg_logprob"]
 
     tokens, logprob = transcribed()
-    assert len(tokens) == 8 and replays("step") >= 4
+    assert len(tokens) == 8 and Twins.counted("replays", "step") >= 4
     with stock():
         assert transcribed() == (tokens, pytest.approx(logprob, abs=1e-3))
 
@@ -96,7 +91,7 @@ def test_minilm_in_mlx_embeddings(backend, stock):
 
     ours = embedded()
     cat, kitten, rates = ours[0]
-    assert cat @ kitten > cat @ rates + 0.3 and replays("prompt")
+    assert cat @ kitten > cat @ rates + 0.3 and Twins.counted("replays", "prompt")
     np.testing.assert_array_equal(ours[0], ours[-1])
     with stock():
         np.testing.assert_allclose(np.concatenate(ours), np.concatenate(embedded()), atol=1e-4)

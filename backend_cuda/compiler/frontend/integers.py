@@ -36,12 +36,8 @@ class Scope:
     def compare(self, compare: Callable[[int, int], bool], slot: int, other: int) -> bool:
         real, kept = self.value(slot), self.ranges.get(slot, INT32)
         for boundary in (other, other + 1):
-            if compare(boundary - 1, other) == compare(boundary, other):
-                continue
-            if boundary <= real:
-                kept = range(max(kept.start, boundary), kept.stop)
-            else:
-                kept = range(kept.start, min(kept.stop, boundary))
+            if compare(boundary - 1, other) != compare(boundary, other):
+                kept = token_axis.side_of(kept, boundary, real)
         if len(kept) == 1 and real > 1:  # A loop that counts up to it would need a program for each value.
             raise Unsupported(_IN_PYTHON)
         self.ranges[slot] = kept

@@ -15,7 +15,7 @@ import mlx.core as mx
 
 from backend_cuda.compiler.frontend import token_axis
 from backend_cuda.compiler.frontend.integers import TracedInt, distance
-from backend_cuda.compiler.ir.analysis import LAYOUT
+from backend_cuda.compiler.ir.analysis import LAYOUT, unbroadcast
 from backend_cuda.compiler.ir.builder import Builder
 from backend_cuda.compiler.ir.graph import Node, Op, Unsupported, walk
 from backend_cuda.runtime.tracing import record_of
@@ -190,7 +190,7 @@ def _without_first_rows(
     mask = b.broadcast(rows.are_visible(b), (*q.shape[:3], k.shape[2]))
     if attrs["masked"]:
         own, *rest = rest
-        source = own.inputs[0] if own.op == Op.BROADCAST else own  # Attention then sees how small the mask is.
+        source = unbroadcast(own)  # Attention then sees how small the mask is.
         source = source if source.shape[-1:] == own.shape[-1:] else own
         hidden = False if own.dtype == mx.bool_ else -inf
         mask = b.broadcast(b.map("where", b.broadcast(rows.are_visible(b), source.shape), source, hidden), own.shape)

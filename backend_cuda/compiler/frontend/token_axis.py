@@ -54,6 +54,13 @@ def parse(size: int) -> Size | None:
     return None
 
 
+def side_of(values: range, boundary: int, real: int) -> range:
+    """Return the values on the same side as ``real`` of a split just before ``boundary``."""
+    if boundary <= real:
+        return range(max(values.start, boundary), values.stop)
+    return range(values.start, min(values.stop, boundary))
+
+
 class Validity:
     """The ``lengths`` for which the model's code takes the branches that it takes for ``real`` tokens."""
 
@@ -64,11 +71,7 @@ class Validity:
 
     def split_at(self, length: int) -> None:
         """Keep the lengths on the real one's side of a boundary, which lies just before ``length``."""
-        start, stop = self.lengths.start, self.lengths.stop
-        if length <= self.real:
-            self.lengths = range(max(start, length), stop)
-        else:
-            self.lengths = range(start, min(stop, length))
+        self.lengths = side_of(self.lengths, length, self.real)
 
     def compare(self, compare: Callable[[int, Any], bool], size: Size, other: Any) -> bool:
         """Answer for the real length, and keep only the lengths around it that would get the same answer."""

@@ -7,7 +7,9 @@ from backend_cuda.compiler.ir.graph import Node, Op
 
 LEAVES = (Op.INPUT, Op.INTEGER, Op.WEIGHT, Op.POOL, Op.SCALAR, Op.IOTA)
 """Ops with no inputs."""
-LAYOUT = (Op.RESHAPE, Op.BROADCAST, Op.TRANSPOSE, Op.SLICE)
+VIEWS = (Op.RESHAPE, Op.BROADCAST, Op.TRANSPOSE)
+"""Ops that show all of their input at other coordinates."""
+LAYOUT = (*VIEWS, Op.SLICE)
 """Ops that only change coordinates."""
 
 MAX_UNROLLED_REDUCTION = 16
@@ -22,6 +24,11 @@ def size(node: Node) -> int:
 
 def size_in_bytes(node: Node) -> int:
     return size(node) * node.dtype.size
+
+
+def unbroadcast(node: Node) -> Node:
+    """Return a broadcast's input, or any other node as it is."""
+    return node.inputs[0] if node.op == Op.BROADCAST else node
 
 
 def reduced_length(node: Node) -> int:

@@ -6,6 +6,7 @@ from math import gcd, prod
 import mlx.core as mx
 
 from backend_cuda.compiler.codegen.body import WARPS
+from backend_cuda.compiler.ir.analysis import unbroadcast
 from backend_cuda.compiler.ir.graph import Node, Op, Unsupported
 from backend_cuda.ops.plan import hi_lo_parts
 from backend_cuda.runtime.launch import ceil_div
@@ -83,7 +84,7 @@ def plan_attention(root: Node, is_stored: bool, gpu: Gpu) -> AttentionPlan:
 def _suits_tensor_cores(root: Node, gpu: Gpu) -> bool:
     (q, k, v, *_), mask = root.inputs, mask_of(root)
     if mask and is_boolean(mask):
-        source = mask.inputs[0] if mask.op == Op.BROADCAST else mask
+        source = unbroadcast(mask)
         differs_between_heads = len(source.shape) >= 3 and source.shape[-3] != 1
         if differs_between_heads or v.op != Op.CACHE_WRITE:  # The newest row stands in for the hidden ones.
             return False

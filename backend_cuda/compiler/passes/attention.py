@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
+from backend_cuda.compiler.ir.analysis import VIEWS, unbroadcast
 from backend_cuda.compiler.ir.builder import Builder, resized
 from backend_cuda.compiler.ir.graph import Node, Op
 from backend_cuda.compiler.passes import constants
@@ -98,7 +99,7 @@ def _uncast(node: Node) -> Node:
 
 def _narrowest(node: Node) -> mx.Dtype:
     """Return a type that holds the node's values exactly."""
-    while node.op in (Op.RESHAPE, Op.BROADCAST, Op.TRANSPOSE) or (_is_float_cast(node) and node.dtype == mx.float32):
+    while node.op in VIEWS or (_is_float_cast(node) and node.dtype == mx.float32):
         [node] = node.inputs
     return node.dtype
 
@@ -107,7 +108,7 @@ def _softmax_input(weights: Node) -> Node | None:
     """Match what ``lowering`` makes of a softmax."""
 
     def reduces(spread: Node, kind: str, x: Node) -> bool:
-        found = spread.inputs[0] if spread.op == Op.BROADCAST else spread
+        found = unbroadcast(spread)
         return found.op == Op.REDUCE and found.attrs["kind"] == kind and found.inputs == (x,)
 
     if not _is_map(weights, "divide"):
@@ -145,14 +146,14 @@ def _scores(b: Builder, node: Node, steps: int) -> _Scores | None:
 
 def _replacing_mask(b: Builder, seen: Node, fill: float, dtype: mx.Dtype) -> Node | None:
     """Return the mask that does as ``where(seen, scores, fill)``, even for a query that sees no key."""
-    source = seen.inputs[0] if seen.op == Op.BROADCAST else seen
+    source = unbroadcast(seen)
     if fill == -inf or (fill <= constants.HIDING_BIAS and (source.op == Op.CAUSAL_MASK or constants.is_causal(seen))):
         return seen
     return _additive(b, seen, fill, dtype) if fill <= _ABSORBING_BIAS else None
 
 
 def _additive(b: Builder, seen: Node, fill: float, dtype: mx.Dtype) -> Node:
-    source = seen.inputs[0] if seen.op == Op.BROADCAST else seen
+    source = unbroadcast(seen)
     return b.broadcast(b.map("where", source, b.scalar(0, dtype), fill), seen.shape)
 
 
@@ -181,7 +182,7 @@ def _unscaled(b: Builder, node: Node) -> tuple[Node, float]:
     """Return the node without the number that it was multiplied by, and that number."""
     if scaled := _scaled(node):
         return scaled
-    if node.op not in (Op.RESHAPE, Op.BROADCAST, Op.TRANSPOSE) and not _is_float_cast(node):
+    if node.op not in VIEWS and not _is_float_cast(node):
         return node, 1.0
     source, scale = _unscaled(b, node.inputs[0])
     if node.op == Op.TRANSPOSE:

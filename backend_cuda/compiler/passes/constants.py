@@ -6,14 +6,13 @@ import mlx.core as mx
 
 from backend_cuda.compiler.frontend import token_axis
 from backend_cuda.compiler.ir import reference
-from backend_cuda.compiler.ir.analysis import ancestors
+from backend_cuda.compiler.ir.analysis import VIEWS, ancestors
 from backend_cuda.compiler.ir.graph import Node, Op
 
 HIDING_BIAS = -9984.0
 """Added to a score, this or less leaves its key no weight. It is BERT's -10,000, as bfloat16 rounds it."""
 
-_VIEWS = (Op.RESHAPE, Op.BROADCAST, Op.TRANSPOSE)
-_OPS = (Op.SCALAR, Op.IOTA, Op.MAP, Op.CAST, *_VIEWS)
+_OPS = (Op.SCALAR, Op.IOTA, Op.MAP, Op.CAST, *VIEWS)
 _EXACT = (mx.int32, mx.int64, mx.float32)
 _ORDERS = {"less": (1, 1), "less_equal": (1, 0), "greater": (-1, 1), "greater_equal": (-1, 0)}
 """Between integers, each of these means ``sign * (a - b) + gap <= 0``."""
@@ -107,7 +106,7 @@ def _linear(node: Node, axes: Axes) -> _Linear | None:
 
 
 def _beneath_views(node: Node, axes: Axes) -> tuple[Node, Axes]:
-    while node.op in _VIEWS:
+    while node.op in VIEWS:
         [source] = node.inputs
         if node.op == Op.TRANSPOSE:
             axes = tuple(axes[node.attrs["axes"].index(axis)] for axis in range(len(axes)))

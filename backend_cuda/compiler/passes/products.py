@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from backend_cuda.compiler.ir.analysis import reduced_length, size
+from backend_cuda.compiler.ir.analysis import reduced_length, size, unbroadcast
 from backend_cuda.compiler.ir.builder import Builder, resized
 from backend_cuda.compiler.ir.graph import Node, Op
 from backend_cuda.ops.formats import DENSE, Format
@@ -111,7 +111,7 @@ def cached_keys_to_gemv(b: Builder, node: Node, gpu: Gpu) -> Node | None:
     The step's own rows may not be in it yet, so they get a small product of their own.
     """
     x, w = node.inputs
-    write = w.inputs[0] if w.op == Op.BROADCAST else w
+    write = unbroadcast(w)
     if write.op != Op.CACHE_WRITE or len(x.shape) != 4 or write.shape != resized(w.shape, 1, 1):
         return None
     (buffer, rows, position, sequences), (batch, heads, tokens, width) = write.inputs, x.shape

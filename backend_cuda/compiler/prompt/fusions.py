@@ -9,7 +9,7 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from backend_cuda.compiler.frontend import token_axis
-from backend_cuda.compiler.ir.analysis import ancestors, reduced_length
+from backend_cuda.compiler.ir.analysis import ancestors, reduced_length, unbroadcast
 from backend_cuda.compiler.ir.graph import Node, Op, walk
 from backend_cuda.compiler.prompt import sizes
 from backend_cuda.ops.attention import CausalAttention, RowAttention
@@ -128,8 +128,8 @@ def find_row_attention(node: Node, tokens_slot: int, batched: Container[Node], g
 def attention_operands(node: Node) -> list[Node]:
     """Attention broadcasts a mask by itself, where a launch would copy it for each head."""
     inputs = list(node.inputs)
-    if node.attrs["masked"] and inputs[4].op == Op.BROADCAST:
-        inputs[4] = inputs[4].inputs[0]
+    if node.attrs["masked"]:
+        inputs[4] = unbroadcast(inputs[4])
     return inputs
 
 
